@@ -11,7 +11,20 @@ from isoflop.cli import VERBS
 PACKAGE = Path(isoflop.__file__).parent
 STORED = Path(__file__).parent / "study/stored/format-1"
 LAYERS = [
-    *("errors", "counts", "files", "laws", "config", "planning", "data", "study", "tables", "fitting"),
+    *(
+        "errors",
+        "counts",
+        "text",
+        "display",
+        "files",
+        "laws",
+        "config",
+        "planning",
+        "data",
+        "study",
+        "tables",
+        "fitting",
+    ),
     *("comparing", "training", "advice", "launch", "reporting", "tracking", "sweep", "cli", "__main__"),
 ]
 

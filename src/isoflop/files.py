@@ -37,7 +37,7 @@ def _staged(path: Path, content: bytes | str, durable: bool) -> Iterator[Path]:
         staged.unlink(missing_ok=True)
 
 
-def replace(path: Path, content: bytes | str, durable: bool = True) -> None:
+def write_atomic(path: Path, content: bytes | str, durable: bool = True) -> None:
     """Readers see the old file or the new one. Only a `durable` file is sure to be whole after a power cut."""
     with _staged(path, content, durable) as staged:
         staged.replace(path)
@@ -124,7 +124,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
     writer = csv.writer(text)
     writer.writerow(map(_inert, columns))
     writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
-    replace(path, text.getvalue())
+    write_atomic(path, text.getvalue())
 
 
 def shipped(folder: str) -> Path:

@@ -35,7 +35,7 @@ def test_a_report_that_cannot_be_written_is_no_success(cli, longer, study, monke
         raise OSError(number, "It failed")
 
     (study.path / "report.html").unlink()
-    monkeypatch.setattr(report, "replace", fail)
+    monkeypatch.setattr(report, "write_atomic", fail)
     outcome = cli("run", *longer, f"dir={study.path}")
     assert outcome.code == code and said in outcome.out
 

@@ -121,7 +121,7 @@ def test_a_diverged_trunk_ends_its_runs_at_once(cpu, bench, rate, reason):
 def test_a_full_disk_stops_cleanly_and_loses_nothing_finished(cpu, bench, monkeypatch):
     sound, full = bench(cpu, name="a"), bench(cpu, name="b")
     sound.train()
-    write, writes = checkpoint.replace, []
+    write, writes = checkpoint.write_atomic, []
 
     def fills_up(path, content):
         writes.append(path)
@@ -130,7 +130,7 @@ def test_a_full_disk_stops_cleanly_and_loses_nothing_finished(cpu, bench, monkey
         write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "replace", fills_up)
+        patch.setattr(checkpoint, "write_atomic", fills_up)
         assert endings(full.train()) == ["disk_full"]
     assert [row["status"] for row in full.study.rows()] == ["done", "queued"]
     full.train()

@@ -16,7 +16,7 @@ from isoflop.advice.build import experiment_files, study_config
 from isoflop.config.compose import compose
 from isoflop.config.schema import Config
 from isoflop.errors import UserError
-from isoflop.files import replace as write
+from isoflop.files import write_atomic
 from isoflop.study.folder import Study
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def _compose(base: Mapping[str, Any], overrides: Sequence[str], changes: Mapping
     files["experiment/the-target.yaml"] = f"# @package _global_\n{yaml.safe_dump(experiment, sort_keys=False)}"
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
-            write(Path(folder, name), text, durable=False)
+            write_atomic(Path(folder, name), text, durable=False)
         return compose(["experiment=the-target", _BUDGET, *overrides], folder)
 
 

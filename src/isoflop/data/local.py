@@ -17,7 +17,7 @@ from isoflop.data import installed
 from isoflop.data.documents import BLOCK, cut_long, file_format, read_documents, suffix_format
 from isoflop.data.shingles import Repeats
 from isoflop.errors import UserError
-from isoflop.files import digest, nearest_existing, replace
+from isoflop.files import digest, nearest_existing, write_atomic
 
 NOT_CORPUS = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
 BESIDE_TABLES = {"README.md", "README", "LICENSE", "dataset_info.json", "dataset_dict.json", "state.json"}
@@ -153,7 +153,7 @@ def remember_hashes(source: Source, files: list[File], cache_dir: Path) -> None:
     known = json.dumps({str(file.path): [*file.stamp, file.content] for file in files if _is_settled(file.stamp)})
     path = _hashes_path(source, cache_dir)
     if not path.exists() or path.read_bytes() != known.encode():
-        replace(path, known, durable=False)
+        write_atomic(path, known, durable=False)
 
 
 def check_unchanged(files: list[File]) -> None:

@@ -31,7 +31,7 @@ from isoflop.data.store import DamagedStore
 from isoflop.data.texts import SEPARATOR, read_texts, write_texts, writing_cache
 from isoflop.data.tokenizer import Encoder, Vocabulary, content_id
 from isoflop.errors import UserError
-from isoflop.files import digest, replace
+from isoflop.files import digest, write_atomic
 
 TOKENIZER_SAMPLE_BYTES = 16_000_000
 MEASURED_BYTES = 2_000_000
@@ -179,7 +179,7 @@ def tokenizer_path(manifest: Manifest, cache_dir: Path) -> Path:
 def keep_tokenizer(manifest: Manifest, cache_dir: Path, content: bytes, origin: str) -> None:
     if content_id(content) != manifest.tokenizer_id:
         raise UserError(f"{origin} is not the tokenizer that this study was made with. Bring back its tokenizer.json.")
-    replace(_tokenizer_file(manifest.tokenizer_id, cache_dir), content)
+    write_atomic(_tokenizer_file(manifest.tokenizer_id, cache_dir), content)
 
 
 def restore_tokenizer(manifest: Manifest, cache_dir: Path, path: Path) -> None:
@@ -234,7 +234,7 @@ def _build(materials: Materials, vocabularies: dict[str, Vocabulary]) -> Manifes
     encoder = Encoder(kind, vocabulary.content, vocabulary.end_token)
     encoding = [tokenizer_id, vocabulary.end_token, token_width(vocabulary.size)]
     sources = tuple(_source_record(materials, name, encoder, encoding) for name in materials.training)
-    replace(_tokenizer_file(tokenizer_id, materials.cache_dir), vocabulary.content)
+    write_atomic(_tokenizer_file(tokenizer_id, materials.cache_dir), vocabulary.content)
     return Manifest(
         id=digest(settings),
         name=materials.config.name,
@@ -261,7 +261,7 @@ def make_manifests(configs: Sequence[DataConfig], cache_dir: Path) -> list[Manif
             manifest = cached_manifest(settings, cache_dir)
             if manifest is None or not has_tokenizer(manifest, cache_dir):
                 manifest = _build(materials, vocabularies)
-                replace(manifest_path(settings, cache_dir), json.dumps(to_plain(manifest)))
+                write_atomic(manifest_path(settings, cache_dir), json.dumps(to_plain(manifest)))
         manifests.append(changed(manifest, name=config.name))
     for source, files in inventory.listed.items():
         local.remember_hashes(source, files, cache_dir)

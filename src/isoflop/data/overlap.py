@@ -10,7 +10,7 @@ from isoflop.data.batches import sequences_by_source
 from isoflop.data.manifest import Manifest
 from isoflop.data.shingles import ODD, Hashes, HashSet
 from isoflop.data.store import Tokens, chunk_path, held_out_path, read_header, read_tokens
-from isoflop.files import replace
+from isoflop.files import write_atomic
 
 FILE = "overlap.json"
 WINDOW_BYTES = 64
@@ -112,4 +112,4 @@ def record_overlap(study: Path, manifest: Manifest, cache_dir: Path, tokens: int
     """Brings a study's measurement up to date. No chunk is searched twice."""
     known = read_overlap(study)
     if (measured := measure_overlap(manifest, cache_dir, tokens, seq_len, known)) != known:
-        replace(study / FILE, json.dumps(to_plain(measured)))
+        write_atomic(study / FILE, json.dumps(to_plain(measured)))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from isoflop.data.manifest import Manifest, SourceRecord
 from isoflop.errors import UserError
-from isoflop.files import digest, replace
+from isoflop.files import digest, write_atomic
 
 Tokens = NDArray[np.unsignedinteger[Any]]
 HEADER = struct.Struct("<QQII")
@@ -59,7 +59,7 @@ def _header(chunk: Chunk) -> bytes:
 def write_chunk(path: Path, tokens: Tokens, is_last: bool) -> Chunk:
     chunk = Chunk(path, len(tokens), is_last, xxhash.xxh3_64_intdigest(tokens.data))
     # Not synced: whatever a power cut spoils fails its checksum and is made again.
-    replace(path, _header(chunk) + tokens.data, durable=False)
+    write_atomic(path, _header(chunk) + tokens.data, durable=False)
     return chunk
 
 

@@ -8,14 +8,16 @@ from pathlib import Path
 import zstandard
 
 from isoflop.errors import UserError
-from isoflop.files import replace
+from isoflop.files import write_atomic
 
 SEPARATOR = b"\xff"
 """No UTF-8 text holds this byte."""
 
 
 def write_texts(path: Path, texts: list[bytes]) -> None:
-    replace(path, zstandard.ZstdCompressor(level=1, write_checksum=True).compress(SEPARATOR.join(texts)), durable=False)
+    write_atomic(
+        path, zstandard.ZstdCompressor(level=1, write_checksum=True).compress(SEPARATOR.join(texts)), durable=False
+    )
 
 
 def read_bytes(path: Path) -> bytes | None:

@@ -20,7 +20,7 @@ from isoflop.data import format1
 from isoflop.data.remote import reaching
 from isoflop.data.shingles import batches
 from isoflop.errors import UserError
-from isoflop.files import digest, replace
+from isoflop.files import digest, write_atomic
 
 END = "<|endoftext|>"
 USUAL_ENDS = (END, "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "<EOS_TOKEN>", "</s>", "[SEP]")
@@ -133,7 +133,7 @@ def _download(name: str, folder: Path) -> None:
                 hf_hub_download(name, "tokenizer_config.json", local_dir=scratch)
         for file in (Path(scratch, "tokenizer_config.json"), Path(scratch, "tokenizer.json")):
             if file.exists():
-                replace(folder / file.name, file.read_bytes())
+                write_atomic(folder / file.name, file.read_bytes())
 
 
 def pretrained(config: DataConfig, cache_dir: Path, format: int = 2) -> Vocabulary:

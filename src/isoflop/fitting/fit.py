@@ -11,7 +11,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from isoflop.errors import UserError
-from isoflop.files import replace, write_csv
+from isoflop.files import write_atomic, write_csv
 from isoflop.fitting import diagnostics, pooling
 from isoflop.fitting.accuracy import accuracy_stage
 from isoflop.fitting.backtest import tested_law
@@ -116,7 +116,7 @@ def _save(folder: Path, text: str, origin: Origin) -> None:
         if origin.table.source.startswith(SCHEME):  # a project changes, and this is what was fitted
             columns = {str(name): origin.text(str(name)) for name in origin.table.frame}
             write_csv(folder / "table.csv", list(columns), records(**columns))
-        replace(folder / FIT_FILE, text + "\n")
+        write_atomic(folder / FIT_FILE, text + "\n")
     except OSError as error:
         raise UserError(f"Cannot write {folder / FIT_FILE}: {error.strerror}. Give --out another folder.") from error
 

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from isoflop.config.fields import from_plain, record, to_plain
 from isoflop.errors import UserError
-from isoflop.files import replace
+from isoflop.files import write_atomic
 from isoflop.launch import slurm
 from isoflop.launch.refusals import Terms
 from isoflop.study.claims import hold
@@ -79,7 +79,7 @@ class Queued:
 
 
 def dump(file: Path, value: Any) -> None:
-    replace(file, json.dumps(to_plain(value)), durable=False)
+    write_atomic(file, json.dumps(to_plain(value)), durable=False)
 
 
 def load(file: Path, cls: type[T]) -> T:
@@ -99,7 +99,7 @@ def save(submission: Submission) -> None:
     submission.folder.mkdir(mode=0o700)
     submission.log_file(FINISH).parent.mkdir(exist_ok=True)
     for file in (submission.folder / "submission.json", *submission.record_files()):
-        replace(file, json.dumps(to_plain(submission)))
+        write_atomic(file, json.dumps(to_plain(submission)))
 
 
 def forget(submission: Submission) -> None:

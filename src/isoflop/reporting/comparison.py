@@ -13,7 +13,7 @@ from isoflop.comparing.result import Comparison
 from isoflop.comparing.summary import headline
 from isoflop.counts import format_flops
 from isoflop.errors import UserError
-from isoflop.files import replace
+from isoflop.files import write_atomic
 from isoflop.fitting.runs import Ints
 from isoflop.reporting.figures import style
 
@@ -26,9 +26,9 @@ def write_comparison(found: Comparison, folder: Path) -> Path:
     with style.styled():
         images = style.rendered(_figure(found))
     try:
-        replace(folder / "compare.json", json.dumps(found.document(), indent=1) + "\n")
+        write_atomic(folder / "compare.json", json.dumps(found.document(), indent=1) + "\n")
         for suffix, image in images.items():
-            replace(folder / f"compare.{suffix}", image)
+            write_atomic(folder / f"compare.{suffix}", image)
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Give --out another folder.") from None
     return folder / "compare.png"

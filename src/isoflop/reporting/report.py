@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from isoflop.errors import UserError
-from isoflop.files import replace
+from isoflop.files import write_atomic
 from isoflop.laws.load import FIT_FILE
 from isoflop.study.folder import Study
 
@@ -65,10 +65,10 @@ def _write(folder: Path, study: Study | None, records: str) -> None:
     for name, files in figures.items():
         for path in _figure_files(folder, name):
             if files:
-                replace(path, files[path.suffix[1:]], durable=False)
+                write_atomic(path, files[path.suffix[1:]], durable=False)
             else:
                 path.unlink(missing_ok=True)
-    replace(folder / PAGE, text.encode(errors="replace"))
+    write_atomic(folder / PAGE, text.encode(errors="replace"))
 
 
 def _figure_files(folder: Path, name: str) -> list[Path]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from isoflop.files import publish, replace
+from isoflop.files import publish, write_atomic
 
 BEAT_SECONDS = 5.0
 LAPSE_SECONDS = 90.0
@@ -77,7 +77,7 @@ def _mine(path: Path) -> Claim:
 
 def announce(path: Path) -> None:
     """Be the `holder` of `path`, as seen from this host, for the rest of this process's life, through `exec` too."""
-    replace(path, json.dumps(asdict(_mine(path))), durable=False)
+    write_atomic(path, json.dumps(asdict(_mine(path))), durable=False)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from isoflop.config.fields import from_plain, record, to_plain
-from isoflop.files import digest, publish, read_if_sound, replace
+from isoflop.files import digest, publish, read_if_sound, write_atomic
 from isoflop.planning.speed import EAGER_SLOWDOWN
 
 Part = Literal["compile", "cuda_graph"]
@@ -46,7 +46,7 @@ def save_fallback(study: Path, fallback: Fallback) -> None:
     """The first cause that is found for a part stands."""
     file, text = study / "fallbacks" / f"{fallback.part}-{digest(fallback.device)}.json", json.dumps(to_plain(fallback))
     if not publish(file, text) and _read(file) is None:
-        replace(file, text)
+        write_atomic(file, text)
 
 
 def fallbacks_of(study: Path) -> list[Fallback]:
@@ -56,7 +56,7 @@ def fallbacks_of(study: Path) -> list[Fallback]:
 
 def note_suspect(file: Path, fallback: Fallback) -> None:
     """Before a part is tried: if it kills or hangs the worker, the launcher still learns which it was."""
-    replace(file, json.dumps(to_plain(fallback)))
+    write_atomic(file, json.dumps(to_plain(fallback)))
 
 
 def blame_suspect(study: Path, file: Path) -> bool:

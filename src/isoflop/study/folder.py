@@ -14,7 +14,7 @@ from isoflop.config.fields import from_plain, to_plain
 from isoflop.config.schema import Config
 from isoflop.data.manifest import Manifest
 from isoflop.errors import UserError
-from isoflop.files import publish, read_if_sound, replace, write_csv
+from isoflop.files import publish, read_if_sound, write_atomic, write_csv
 from isoflop.planning.runs import Run
 from isoflop.study import claims, table
 from isoflop.study.records import FORMAT, Failure, Identity, Point, Progress, Result, Round, Status
@@ -109,7 +109,7 @@ class Study:
 
     def save_request(self, config: Config, plan: str) -> None:
         stored = {key: value for key, value in to_plain(config).items() if key not in UNSTORED_KEYS}
-        replace(self.path / "request.json", json.dumps({"plan": plan, "config": stored}, indent=1))
+        write_atomic(self.path / "request.json", json.dumps({"plan": plan, "config": stored}, indent=1))
 
     def request(self) -> dict[str, Any]:
         """`plan`, and `config` as plain data; empty before the first command has begun."""
@@ -165,8 +165,8 @@ class Study:
         if self.is_finished(run):
             return
         if weights is not None:
-            replace(self.weights_file(run), weights)
-        replace(self.run_dir(run) / "curve.json", _dump(Progress(run=run.id, step=run.steps, curve=tuple(curve))))
+            write_atomic(self.weights_file(run), weights)
+        write_atomic(self.run_dir(run) / "curve.json", _dump(Progress(run=run.id, step=run.steps, curve=tuple(curve))))
         publish(self.run_dir(run) / "result.json", _dump(result))
 
     def curve(self, run: Run) -> tuple[Point, ...]:
@@ -200,7 +200,7 @@ class Study:
                 files[0].unlink()
 
     def save_progress(self, job: str, progress: Progress) -> None:
-        replace(self.job_dir(job) / "progress.json", _dump(progress), durable=False)
+        write_atomic(self.job_dir(job) / "progress.json", _dump(progress), durable=False)
 
     def progress(self, job: str) -> Progress | None:
         try:
@@ -209,7 +209,7 @@ class Study:
             return None
 
     def save_failure(self, job: str, failure: Failure) -> None:
-        replace(self.path / "failures" / f"{job}.json", _dump(failure))
+        write_atomic(self.path / "failures" / f"{job}.json", _dump(failure))
 
     def forget_setbacks(self) -> None:
         """A new command tries every job afresh: what made one fail, fall back or run out of memory may be gone."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from isoflop.config.fields import from_plain, record, to_plain
-from isoflop.files import read_if_sound, replace
+from isoflop.files import read_if_sound, write_atomic
 from isoflop.planning.speed import LAUNCH_SECONDS
 from isoflop.study.claims import BEAT_SECONDS, heartbeat
 from isoflop.study.tasks import Cap
@@ -30,7 +30,9 @@ def metered(study: Path, devices: int, since: float) -> Iterator[None]:
     file = study / "spent" / f"{uuid.uuid4().hex[:12]}.json"
 
     def write(running: bool) -> None:
-        replace(file, json.dumps(to_plain(_Entry(devices=devices, since=since, until=time.time(), running=running))))
+        write_atomic(
+            file, json.dumps(to_plain(_Entry(devices=devices, since=since, until=time.time(), running=running)))
+        )
 
     write(running=True)
     running = True

@@ -9,7 +9,7 @@ from typing import Literal
 
 from isoflop.config.fields import from_plain, record, to_plain
 from isoflop.config.schema import TrainConfig
-from isoflop.files import replace
+from isoflop.files import write_atomic
 from isoflop.planning.runs import Run
 from isoflop.planning.speed import Rates
 
@@ -90,10 +90,10 @@ class Inbox:
 
     def send(self, task: Task) -> None:
         self.alive_file.touch()
-        replace(self.path / "task.json", json.dumps(to_plain(task)), durable=False)
+        write_atomic(self.path / "task.json", json.dumps(to_plain(task)), durable=False)
 
     def answer(self, outcome: Outcome) -> None:
-        replace(self.path / "outcome.json", json.dumps(to_plain(outcome)), durable=False)
+        write_atomic(self.path / "outcome.json", json.dumps(to_plain(outcome)), durable=False)
 
     def take_task(self) -> Task | None:
         plain = self._take("task.json")

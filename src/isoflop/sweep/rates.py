@@ -11,7 +11,7 @@ from isoflop.config.fields import from_plain, record, to_plain
 from isoflop.config.schema import Config
 from isoflop.counts import format_flops, parse_count
 from isoflop.errors import UserError
-from isoflop.files import digest, replace
+from isoflop.files import digest, write_atomic
 from isoflop.laws.gpus import Gpu, gpu_matching, gpu_named
 from isoflop.planning.speed import CURVE_OVERHEAD, Rates, Sample, interpolated
 from isoflop.study.folder import Study
@@ -109,7 +109,7 @@ def remember(config: Config, vocab_size: int, measured: Iterable[Rates], here: b
         )
         hosts = tuple(sorted({*old.hosts, *([socket.gethostname()] if here else [])}))
         entry = _Entry(rates=merged, hosts=hosts, slowed=slowed)
-        replace(folder / f"{digest(rates.device)}.json", json.dumps(to_plain(entry)))
+        write_atomic(folder / f"{digest(rates.device)}.json", json.dumps(to_plain(entry)))
 
 
 def rates_of(config: Config, study: Study) -> list[Rates]:

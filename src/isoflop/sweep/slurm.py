@@ -16,7 +16,7 @@ from isoflop.config.schema import Config
 from isoflop.counts import format_duration
 from isoflop.data.manifest import Manifest, Survey
 from isoflop.errors import UserError
-from isoflop.files import replace
+from isoflop.files import write_atomic
 from isoflop.launch import slurm
 from isoflop.launch.arrays import Array, Demand, arrays
 from isoflop.launch.refusals import Refused, Terms, fewer_tasks, first_terms, other_gpu_request
@@ -276,7 +276,7 @@ def _write(draft: Draft, goals: Sequence[Goal]) -> None:
     try:
         save(draft.submission)
         for name, text in (draft.scripts | {"goals.json": _frozen(goals)}).items():
-            replace(folder / name, text)
+            write_atomic(folder / name, text)
         dump(folder / "launcher.json", goals[0].config.launcher)
         for part, array in draft.arrays.items():
             for index, demand in enumerate(array.demands):

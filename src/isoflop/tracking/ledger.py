@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from isoflop.files import read_if_sound, replace
+from isoflop.files import read_if_sound, write_atomic
 
 
 class Ledger:
@@ -14,7 +14,7 @@ class Ledger:
         self.entries = {name: value for name, value in found.items() if value and value.isprintable()}
 
     def write(self, name: str, value: str) -> None:
-        replace(self._folder / name, value, durable=False)
+        write_atomic(self._folder / name, value, durable=False)
         self.entries[name] = value
 
     def forget(self, name: str) -> None:

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from isoflop.files import replace
+from isoflop.files import write_atomic
 from isoflop.planning.runs import Run
 
 TRUNK = "trunk"
@@ -59,7 +59,9 @@ class Checkpoints:
     def _write(self, checkpoint: Checkpoint) -> None:
         notes = torch.frombuffer(bytearray(json.dumps(checkpoint.notes).encode()), dtype=torch.uint8)
         content = safetensors.torch.save(checkpoint.tensors | {"notes": notes})
-        replace(self._folder / f"{checkpoint.line}-{checkpoint.step}-{zlib.crc32(content):08x}.safetensors", content)
+        write_atomic(
+            self._folder / f"{checkpoint.line}-{checkpoint.step}-{zlib.crc32(content):08x}.safetensors", content
+        )
         for step, line, file in self._files():
             if line == checkpoint.line and step < checkpoint.step:
                 file.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 
 from isoflop.data.batches import DamagedStore
 from isoflop.errors import UserError
-from isoflop.files import digest, read_if_sound, replace
+from isoflop.files import digest, read_if_sound, write_atomic
 from isoflop.planning.runs import Run
 from isoflop.planning.speed import Rates
 from isoflop.study.claims import hold
@@ -97,7 +97,7 @@ def _with_retries(
             if path.micro_batch == 1 and alone:
                 return Outcome(ending="failed", message=_too_large(runs[0], device))
             log.warning("Out of memory at a micro-batch of %d sequences; halving it", path.micro_batch)
-            replace(limit_file, str(max(1, path.micro_batch // 2)))
+            write_atomic(limit_file, str(max(1, path.micro_batch // 2)))
             if not alone:
                 raise  # the other ranks are waiting in a collective: only a new worker can go on
     return Outcome(ending="done")
