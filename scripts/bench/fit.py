@@ -25,7 +25,7 @@ from scipy.optimize import minimize
 
 from isoflop.fitting.fit import fit_document
 from isoflop.fitting.parametric import point_fit
-from isoflop.fitting.sources import read_source, usable_runs
+from isoflop.fitting.sources import read_runs
 from isoflop.laws.published import PUBLISHED
 
 TRUTH = PUBLISHED["besiroglu"].form
@@ -62,7 +62,7 @@ def speed(path: str) -> None:
     began = time.perf_counter()
     papers_objective = papers_fit(pd.read_csv(path))
     baseline = time.perf_counter() - began
-    runs, _ = usable_runs(read_source(path, None, None, None), keep_all=True)
+    runs = read_runs(path).runs()
     with tempfile.TemporaryDirectory() as folder:
         timings = {
             "isoflop fit, whole process": np.median([whole_process(path, "--out", folder)[0] for _ in range(5)]),

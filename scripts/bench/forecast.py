@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from isoflop.fitting.backtest import tested_law, top_minimum
+from isoflop.fitting.backtest import backtested_law, top_minimum
 from isoflop.fitting.forecast import CONSTANTS, USUAL_GAMMA, fit_forecast
+from isoflop.fitting.identifiability import why_unfit
 from isoflop.fitting.parametric import point_fit
+from isoflop.fitting.profiles import with_budgets
 from isoflop.fitting.runs import Runs
-from isoflop.fitting.screen import screen
-from isoflop.fitting.sources import read_source, usable_runs, with_budgets
-from isoflop.fitting.support import why_unfit
+from isoflop.fitting.screen import finished_sweep_runs, screen
+from isoflop.fitting.sources import read_runs
 
 TABLES = (
     *("chinchilla_240", "llama3_isoflop"),
@@ -39,9 +40,9 @@ def source_of(name: str) -> str:
 
 def read(folder: Path, name: str) -> Runs:
     """Every row, but for the learning-rate grid, where only each cell's best run is a fair target."""
-    origin = read_source(folder / f"{name}.csv", None, None, None)
-    runs, _ = usable_runs(origin, keep_all=True)
-    return screen(runs, origin.labels("lr", "batch_size"))[0] if name.endswith("_grid") else runs
+    table = read_runs(folder / f"{name}.csv")
+    runs, _ = finished_sweep_runs(table, keep_all=True)
+    return screen(runs, table.labels("lr", "batch_size"))[0] if name.endswith("_grid") else runs
 
 
 def as_fit_does(runs: Runs) -> Runs:
@@ -53,7 +54,7 @@ def score(runs: Runs, distance: float, gamma: float) -> dict[str, float] | None:
     kept, held = runs[runs.compute <= top / distance * SLACK], runs[runs.compute >= top / 3 / SLACK]
     if not len(kept) or why_unfit(kept, CONSTANTS):
         return None
-    law, _ = tested_law(as_fit_does(kept), usual_gamma=gamma)
+    law, _ = backtested_law(as_fit_does(kept), usual_gamma=gamma)
     low, high = law.loss_interval(*held.arguments)
     row = {
         "recipe %": 100 * np.abs(point_fit(kept).loss(*held.arguments) / held.loss - 1).mean(),

@@ -32,15 +32,15 @@ def seconds(*arguments: object) -> float:
 
 
 def measure(name: str, folder: Path, runs: int) -> None:
-    first, again = (seconds("-m", "isoflop", "report", folder) for _ in range(2))
+    first = seconds("-m", "isoflop", "report", folder)
     figures = len(list(folder.glob("figures/*.png")))
     bare, size = seconds("-c", BASELINE, figures, runs), (folder / "report.html").stat().st_size / 1e6
-    print(f"{name:8}{runs:6}{figures:9}{first:8.1f} s{again:9.2f} s{size:6.1f} MB{bare:14.1f} s", flush=True)
+    print(f"{name:8}{runs:6}{figures:9}{first:8.1f} s{size:6.1f} MB{bare:14.1f} s", flush=True)
 
 
 def main() -> None:
     finished_study = runpy.run_path(str(FIXTURES))["finished_study"]
-    print("          runs  figures    report  unchanged     page  bare figures")
+    print("          runs  figures    report     page  bare figures")
     with tempfile.TemporaryDirectory() as scratch:
         for seeds in (2, 167):  # of 12 runs each
             overrides = ["sweep.tokens_per_param=[30,40]", f"sweep.seeds={list(range(seeds))}".replace(" ", "")]

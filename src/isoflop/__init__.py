@@ -24,7 +24,7 @@ _HOMES = {
     "sync": "tracking.sync",
     "fit": "fitting.fit",
     "read_table": "tables.read",
-    "load_law": "laws.load",
+    "load_law": "fitting.load",
     "predict": "advice.predict",
     "advise": "advice.advise",
     "cost": "advice.cost",

@@ -11,9 +11,9 @@ from scipy.optimize import minimize
 
 from isoflop import UserError, advise, fit, load_law, predict
 from isoflop.advice.advice_text import advice_text
-from isoflop.advice.text import as_json
+from isoflop.display import to_json
 from isoflop.laws.form import Accuracy
-from isoflop.laws.law import FormError
+from isoflop.laws.uncertainty import FormError
 
 HOFFMANN, MUENNIGHOFF = load_law("hoffmann"), load_law("muennighoff")
 
@@ -165,7 +165,7 @@ def test_any_question_gets_a_printable_answer_within_its_limits_or_a_message(law
     except UserError:
         return
     assert not re.search(r"\b(nan|inf)\b", advice_text(advice))
-    assert 1 <= strict_json(as_json(advice))["params"] <= rest.get("max_params", 1e40)
+    assert 1 <= strict_json(to_json(advice))["params"] <= rest.get("max_params", 1e40)
     assert advice.loss == pytest.approx(goal.get("loss", advice.loss), rel=1e-6)
 
 

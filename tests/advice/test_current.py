@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from isoflop import advise, cost, fit, predict, report
 from isoflop.advice.advice_text import advice_text
-from isoflop.advice.text import Digits
+from isoflop.advice.digits import Digits
 from isoflop.counts import parse_count
-from isoflop.fitting.refit import refit
+from isoflop.fitting.fit import refit
 from isoflop.planning.grid import grid
 from isoflop.study.folder import Study
 from isoflop.study.ledger import metered
@@ -96,7 +96,7 @@ def test_run_and_check_keep_the_options_of_the_users_fit(own):
     conclude(checked(own, 1.6e12, 1.0), "done")
     assert json.loads((own.path / "fit.json").read_text())["options"] == options
     grow(own, 3.2e11)
-    document = conclude(Course(Goal(kind="sweep", config=own.config()), own), "done").fit
+    document = conclude(Course(Goal(kind="sweep", config=own.config()), own), "done").fit.document()
     assert (document["options"], document["parametric"]["alpha"]) == (options, 0.3)
 
 
@@ -123,7 +123,7 @@ def test_a_fit_on_a_base_law_keeps_that_law(own, study):
     own.add_round(Round(plan="repeats", reasons=(), runs=tuple(runs)), after=0)
     for run in runs:
         finish(own, [run], max(1, run.tokens / run.unique_tokens) ** 0.01)
-    first, again = fit(own.path, base=study).document, refit(own.path)
+    first, again = fit(own.path, base=study).document, refit(own.path).document()
     assert again["options"] == first["options"] and "base" in again["options"]
     assert again["forecast"]["form"] == pytest.approx(first["forecast"]["form"], rel=1e-3)
 

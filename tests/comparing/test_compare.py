@@ -6,20 +6,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import brentq, minimize_scalar
+from scipy.stats import ttest_rel
 
 from isoflop.comparing.compare import compare
 from isoflop.errors import UserError
+from isoflop.laws.form import Form
+
+CHINCHILLA = Form(1.82, 482, 2085, 0.348, 0.366)
 
 
-@pytest.fixture
-def exact(bench):
+@pytest.fixture(scope="module")
+def exact(simulate):
     """A table from 1e18 to 1e21 FLOPs with no noise."""
-    world = replace(bench.WORLDS["table"], noise=0)
 
     def make(multiplier=1, **changes):
-        return bench.simulate(replace(world, law=replace(world.law, **changes)), multiplier, np.random.default_rng(0))
+        law, budgets = replace(CHINCHILLA, **changes), (1e18, 1e19, 1e20, 1e21)
+        return simulate(multiplier, np.random.default_rng(0), law, budgets, 7, noise=0).drop(columns=["seed", "job"])
 
-    make.law = world.law
+    make.law = CHINCHILLA
     return make
 
 
@@ -29,9 +33,8 @@ def least_loss(law, flops):
 
 @settings(max_examples=8)
 @given(st.floats(1.1, 20))
-def test_a_planted_multiplier_is_found_and_swapping_inverts_it(bench, multiplier):
-    world, rng = replace(bench.WORLDS["table"], noise=0), np.random.default_rng(0)
-    a, b = bench.simulate(world, 1, rng), bench.simulate(world, multiplier, rng)
+def test_a_planted_multiplier_is_found_and_swapping_inverts_it(exact, multiplier):
+    a, b = exact(), exact(multiplier)
     forward, backward = compare(a, b), compare(b, a)
     assert (forward.verdict, backward.verdict, forward.flops, forward.crossover) == ("a", "b", 1e21, None)
     assert [forward.multiplier.value, 1 / backward.multiplier.value] == pytest.approx([multiplier] * 2, rel=0.01)
@@ -57,24 +60,27 @@ def test_a_crossover_beyond_the_runs_agrees_with_a_root_finder(exact):
     assert "extrapolation" in far.warnings[0]
 
 
-def test_the_interval_widens_with_distance(bench):
+def test_the_interval_widens_with_distance(simulate):
     rng = np.random.default_rng(0)
-    a, b = (bench.simulate(bench.DEMO, multiplier, rng) for multiplier in (1, 2))
+    a, b = (simulate(multiplier, rng) for multiplier in (1, 2))
     near, far = compare(a, b), compare(a, b, flops=1e14)
     assert (near.verdict, far.verdict) == ("a", "cannot tell")
     assert "6.4e11 FLOPs" in far.remedy
 
 
-def test_simulated_pairs(bench):
-    """The quick version of scripts/bench/compare.py. Noise that seeds share fools a paired t-test, and not this."""
-    score = bench.score(bench.DEMO, pairs=20, seed=0)
-    assert score["false verdict"] <= 0.05 < 0.25 < score["(t-test)"]
-    assert min(score["2 inside"], score["2 found"]) >= 0.9
-
-
-def test_seeds_that_disagree_are_not_averaged_away(bench):
+def test_noise_that_runs_share_fools_a_paired_t_test_but_not_compare(simulate):
     rng = np.random.default_rng(0)
-    a, b = (bench.simulate(replace(bench.DEMO, noise=0.003, seeds=3), 1, rng) for _ in range(2))
+    studies = [[simulate(multiplier, rng) for multiplier in (1, 1, 2)] for _ in range(20)]
+    false = np.mean([compare(a, same).verdict != "cannot tell" for a, same, _ in studies])
+    assert false <= 0.05 < 0.25 < np.mean([ttest_rel(a["loss"], same["loss"]).pvalue < 0.05 for a, same, _ in studies])
+    planted = [compare(a, slower) for a, _, slower in studies]
+    assert np.mean([found.multiplier.low <= 2 <= found.multiplier.high for found in planted]) >= 0.9
+    assert np.mean([found.verdict == "a" for found in planted]) >= 0.9
+
+
+def test_seeds_that_disagree_are_not_averaged_away(simulate):
+    rng = np.random.default_rng(0)
+    a, b = (simulate(1, rng, seeds=3, noise=0.003) for _ in range(2))
     assert compare(a, b.assign(loss=b["loss"] + 0.03)).verdict == "a"
     assert compare(a, b.assign(loss=b["loss"] + np.array([-0.03, 0.02, 0.1])[b["seed"]])).verdict == "cannot tell"
 
@@ -84,7 +90,7 @@ def test_diverged_runs_are_left_out_and_listed(exact):
     b.loc[[24, 25], "loss"] = np.nan, 7.0
     found = compare(exact(), b)
     assert found.multiplier.value == pytest.approx(2, rel=0.01)
-    assert [(entry["row"], entry["kind"]) for entry in found.b.excluded] == [(25, "diverged"), (26, "diverged")]
+    assert [(entry.row, entry.kind) for entry in found.b.excluded] == [(25, "diverged"), (26, "diverged")]
 
 
 def test_ladders_at_one_ratio_are_compared_along_it(exact):

@@ -61,8 +61,8 @@ def test_the_command_prints_one_document_and_draws_beside_study_a(study, cli):
     assert (refused.code, "Give --out another folder" in refused.err) == (2, True)
 
 
-def test_tables_write_nothing_and_import_nothing_heavy(bench, tmp_path):
-    bench.simulate(bench.DEMO, 1, np.random.default_rng(0)).to_csv(tmp_path / "runs.csv")
+def test_tables_write_nothing_and_import_nothing_heavy(simulate, tmp_path):
+    simulate(1, np.random.default_rng(0)).to_csv(tmp_path / "runs.csv")
     command = [sys.executable, "-X", "importtime", "-m", "isoflop", "compare", "runs.csv", "runs.csv"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -10,7 +10,7 @@ import pytest
 from isoflop.config.compose import compose
 from isoflop.data.materials import make_manifests, tokenizer_path
 from isoflop.fitting.fit import fit, fit_document
-from isoflop.laws.load import load_law
+from isoflop.fitting.load import load_law
 from isoflop.planning.grid import grid
 from isoflop.study.folder import Study
 from isoflop.study.records import Execution, Result, Round

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from isoflop.fitting.fit import fit, fit_document
-from isoflop.laws.load import load_law
+from isoflop.fitting.load import load_law
+from isoflop.laws.uncertainty import BackTest
 
 # The Chinchilla recipe's mean error in percent, on the same split of each table.
 RECIPE = {
@@ -93,12 +94,15 @@ def test_the_back_test_never_sees_the_runs_that_it_scores(sweep):
     table = sweep(noise=0.005)
     changed = table.assign(loss=table.loss * np.where(table.index >= 15, 0.95, 1))
     for one, other in zip(fit(table).backtest, fit(changed).backtest, strict=True):
-        assert [point["predicted"] for point in one["points"]] == [point["predicted"] for point in other["points"]]
-    assert [test["distance"] for test in fit(table).backtest] == pytest.approx([10, 100])
+        assert [point.predicted for point in one.points] == [point.predicted for point in other.points]
+    assert [test.distance for test in fit(table).backtest] == pytest.approx([10, 100])
 
 
 def test_the_tested_distance_ends_at_the_first_miss():
-    steps = ({"distance": distance, "covered": covered} for distance, covered in ((2, 1), (4, 0.7), (10, 0), (30, 1)))
+    steps = (
+        BackTest(distance, 10, 10, 0, 0, 0, covered, None, ())
+        for distance, covered in ((2, 1), (4, 0.7), (10, 0.5), (30, 1))
+    )
     law = dataclasses.replace(load_law("hoffmann"), backtest=tuple(steps))
     size, tokens = law.form.optimum(5 * law.span.flops[1])
     assert law.tested_distance == 4 and "missed its back-test beyond 4x" in law.caveats(size, tokens)[0]

@@ -10,7 +10,7 @@ from isoflop.errors import UserError
 from isoflop.fitting.fit import fit_document
 from isoflop.fitting.noise import student
 from isoflop.fitting.parametric import point_fit
-from isoflop.fitting.sources import read_source, usable_runs
+from isoflop.fitting.sources import read_runs
 
 OBJECTIVES = {
     "chinchilla_240": 0.00101827402,
@@ -31,7 +31,7 @@ OBJECTIVES = {
 
 
 def runs_of(table):
-    return usable_runs(read_source(table, None, None, None), keep_all=True)[0]
+    return read_runs(table).runs()
 
 
 def objective(law, table):

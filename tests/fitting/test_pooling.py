@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from isoflop.errors import UserError
 from isoflop.fitting.fit import fit_document
-from isoflop.fitting.pooling import several
-from isoflop.fitting.sources import read_source, usable_runs
+from isoflop.fitting.pooling import find_series
+from isoflop.fitting.sources import read_runs
 
 
 def marked_by(table):
-    origin = read_source(table, None, None, None)
-    pooled = several(origin, usable_runs(origin, False)[0])
+    origin = read_runs(table)
+    pooled = find_series(origin, origin.runs())
     return pooled and (pooled.label.column or "the order")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from isoflop.errors import UserError
 from isoflop.fitting.fit import fit, fit_document
-from isoflop.laws.load import law_from_document
+from isoflop.fitting.fit_file import from_document
 
 
 @pytest.mark.parametrize("name", ["budget", "flops"])
@@ -51,7 +51,7 @@ def test_a_law_knows_its_unit(sweep, name, unit, perplexity):
 def test_a_fit_that_does_not_state_its_unit_is_known_by_its_column(sweep):
     document = fit_document(sweep().rename(columns={"loss": "val_bpb"}))
     del document["loss_unit"], document["reading"]
-    assert (law_from_document(document).loss_unit, law_from_document(document).reading) == ("bits per byte", None)
+    assert (from_document(document).law.loss_unit, from_document(document).reading) == ("bits per byte", None)
 
 
 def test_a_base_in_another_unit_is_refused(sweep):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.optimize import brentq, minimize_scalar
 
 from isoflop.laws import allocation
-from isoflop.laws.form import Form
+from isoflop.laws.form import Form, stack
 
 
 def powers_of_ten(low, high):
@@ -126,7 +126,7 @@ def test_a_stack_gives_each_form_its_own_answer_or_infinity(form, flops, serve_r
     serve, unique = constraints(form, flops, serve_ratio, epochs)
     loss = float(form.loss(*form.optimum(flops), unique))
     several = [form, form.shifted(0.98, 1.5), replace(form, E=loss + 0.1)]
-    together = np.transpose(allocation.cheapest_for_loss(allocation.stack(several), loss, serve, unique))
+    together = np.transpose(allocation.cheapest_for_loss(stack(several), loss, serve, unique))
     alone = [allocation.cheapest_for_loss(one, loss, serve, unique) for one in several]
     np.testing.assert_allclose(together, alone, rtol=1e-6)
     assert np.isfinite(together[:2]).all()

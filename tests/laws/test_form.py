@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 
+from isoflop.fitting.load import load_law
 from isoflop.laws.form import Form
-from isoflop.laws.load import load_law
 
 forms = st.builds(
     Form,

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from isoflop.laws.law import FormError
-from isoflop.laws.load import load_law
+from isoflop.fitting.load import load_law
+from isoflop.laws.uncertainty import FormError
 
 LAW = load_law("hoffmann")
 

@@ -7,19 +7,27 @@ from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
-from isoflop.advice import scope, tradeoffs
+from isoflop.advice import tradeoffs
 from isoflop.advice.cost import Cost, Hardware, budget_of, cluster_of, cost_on
-from isoflop.advice.current import current_law
 from isoflop.advice.inputs import Number, amount, at_most_one, count, is_zero
 from isoflop.advice.question import Question, answer, solve
+from isoflop.advice.reliability import BORROWED_REPEATS, LawInfo, too_wide
 from isoflop.advice.tradeoffs import Cap, Choice, Repeats, Serving, choice
 from isoflop.counts import format_count
+from isoflop.display import Displayed, data_frame
 from isoflop.errors import UserError
+from isoflop.fitting.load import LawLike, load_law
 from isoflop.laws import allocation
 from isoflop.laws.cost import Cluster
+from isoflop.laws.form import stack
 from isoflop.laws.law import Law
+from isoflop.laws.published import for_repeats
+from isoflop.laws.uncertainty import Interval, as_interval, central_interval
+from isoflop.text import with_interval
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from isoflop.advice.build import Model
     from isoflop.advice.target import Target
 
@@ -28,11 +36,11 @@ SATURATED = 0.001
 MANY_EPOCHS = 16
 """Past this, by the published decay, another epoch is worth under 40% of a fresh one."""
 
-Interval = tuple[float, float]
 
+@dataclass(frozen=True, repr=False)
+class Advice(Displayed):
+    """The run to train, what it will reach and what it will cost. `print` gives the page that the command shows."""
 
-@dataclass(frozen=True)
-class Advice:
     params: float
     tokens: float
     flops: float
@@ -69,14 +77,30 @@ class Advice:
     """The nearest run in the study's own model family."""
     target: "Target | None"
     question: Question
-    law: scope.Source
+    law: LawInfo
     reliable: bool
     """False when the law cannot support the answer. The first warning then says why."""
     warnings: tuple[str, ...]
+    """The gravest come first, and those of the law's fit last."""
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row: the run, with the ends of each interval in the columns NAME_low and NAME_high."""
+        names = ("params", "tokens", "flops", "loss", "tokens_per_param", "distance", "reliable", "intervals")
+        return data_frame([{name: getattr(self, name) for name in names}])
+
+    def _headline(self) -> str:
+        run = f"{format_count(self.params)} parameters on {format_count(self.tokens)} tokens"
+        loss = with_interval(self.loss, self.intervals["loss"], "{:.3f}".format)
+        return f"{run}, loss {loss}{'' if self.reliable else ', unreliable'}"
+
+    def __str__(self) -> str:
+        from isoflop.advice.advice_text import advice_text
+
+        return advice_text(self)
 
 
 def advise(
-    law: Law | str | os.PathLike[str],
+    law: LawLike,
     flops: Number | None = None,
     *,
     days: Number | None = None,
@@ -97,8 +121,7 @@ def advise(
     `serve_tokens` minimises 6ND + 2NQ at the given loss, or at the loss that the budget would buy. `expansion` is
     total over active parameters. `target` is the real run's config, and `bytes_per_token` that of its tokenizer.
     """
-    checked, cluster = current_law(law), cluster_of(hardware)
-    law = checked.law
+    law, cluster = load_law(law), cluster_of(hardware)
     tokens_per_param = amount(ratio, "--ratio")
     question = Question(
         flops=budget_of(cluster, flops, days, dollars),
@@ -112,12 +135,13 @@ def advise(
     if bytes_per_token is not None and not target:
         raise UserError("--bytes-per-token describes the tokenizer of a --target. Add that, or leave it out.")
     if expansion is not None:
-        law = scope.for_expansion(law, amount(expansion, "--expansion", least=1))
+        sparsity = amount(expansion, "--expansion", least=1)
+        law = law.with_forms(lambda form: replace(form, expansion=sparsity))
 
     # The target and the model import the config schema, and Hydra, which advice on a published law does not wait for.
-    carried, notes = None, list(checked.notes)
+    resolved, notes = None, list[str]()
     if target:
-        from isoflop.advice.target import carry_over
+        from isoflop.advice.target import resolve_target
 
         def run_for(asked: Question) -> Choice:
             used, binding = _binding(law, asked)
@@ -125,10 +149,9 @@ def advise(
 
         measured = None if bytes_per_token is None else amount(bytes_per_token, "--bytes-per-token", 0.1, 100)
         is_time = days is not None or dollars is not None
-        question, carried, about_target = carry_over(law, question, run_for, target, cluster, measured, is_time)
-        notes += about_target
+        question, resolved, notes = resolve_target(law, question, run_for, target, cluster, measured, is_time)
     advice = _advice(law, question, tokens_per_param, cluster)
-    if missed := checked.doubt(advice.flops):
+    if missed := law.failed_check(advice.flops):
         advice = replace(advice, reliable=False, warnings=(missed, *advice.warnings))
     warnings = _warnings(law, advice) + (list(advice.cost.warnings) if hardware.get("gpus") or days else [])
     if law.study:
@@ -136,7 +159,7 @@ def advise(
 
         model, about_model = buildable(law, question, Choice(advice.params, advice.tokens, advice.loss))
         advice, warnings = replace(advice, model=model), warnings + about_model
-    return replace(advice, target=carried, warnings=(*warnings, *notes, *scope.fit_warnings(law)))
+    return replace(advice, target=resolved, warnings=(*warnings, *notes, *law.warnings))
 
 
 def _advice(law: Law, question: Question, tokens_per_param: float, cluster: Cluster) -> Advice:
@@ -147,8 +170,8 @@ def _advice(law: Law, question: Question, tokens_per_param: float, cluster: Clus
     budget, unique = question.flops or compute, binding.unique_tokens
     lifetime = float(allocation.lifetime_flops(run.params, run.tokens, question.serve_tokens))
     intervals = _intervals(used, binding, run)
-    doubt = _saturation(used, binding, run) or scope.vagueness(intervals)
-    corpus = law.study["data"]["corpus_tokens"] if law.study else None
+    doubt = _saturation(used, binding, run) or too_wide(intervals)
+    corpus = law.study.data.corpus_tokens if law.study else None
     floor, of_model, of_data = used.form.terms(run.params, run.tokens, unique)
     return Advice(
         params=run.params,
@@ -175,7 +198,7 @@ def _advice(law: Law, question: Question, tokens_per_param: float, cluster: Clus
         model=None,
         target=None,
         question=question,
-        law=scope.source_of(law),
+        law=LawInfo.of(law),
         reliable=doubt is None,
         warnings=(doubt,) if doubt else (),
     )
@@ -199,7 +222,7 @@ def _binding(law: Law, question: Question) -> tuple[Law, Question]:
     unlimited = replace(question, unique_tokens=None)
     if solve(law.form, unlimited)[1] <= question.unique_tokens:
         return law, unlimited
-    return scope.for_repeats(law), question
+    return for_repeats(law), question
 
 
 def _intervals(law: Law, question: Question, run: Choice) -> dict[str, Interval]:
@@ -207,23 +230,17 @@ def _intervals(law: Law, question: Question, run: Choice) -> dict[str, Interval]
     if question == Question(flops=question.flops):
         intervals = law.optimum_interval(compute)
     else:
-        least, most = law.loss_interval(run.params, run.tokens, question.unique_tokens)
-        intervals = {"loss": (float(least), float(most))}
+        intervals = {"loss": as_interval(law.loss_interval(run.params, run.tokens, question.unique_tokens))}
         if not (question.params and question.flops):
-            params, tokens = np.broadcast_arrays(*solve(allocation.stack(law.variants(compute)), question))
+            params, tokens = np.broadcast_arrays(*solve(stack(law.variants(compute)), question))
             spread = {"params": params, "tokens": tokens, "flops": 6 * params * tokens}
             if question.params:
                 del spread["params"]
             if question.flops and not question.serve_tokens:
                 del spread["flops"]
-            intervals |= {name: _central(values.tolist()) for name, values in spread.items()}
+            intervals |= {name: as_interval(central_interval(values)) for name, values in spread.items()}
     ends = law.perplexity(intervals["loss"])
-    return intervals if ends is None else intervals | {"perplexity": (float(ends[0]), float(ends[1]))}
-
-
-def _central(values: list[float]) -> Interval:
-    ordered, tail = sorted(values), int(0.025 * (len(values) - 1))
-    return ordered[tail], ordered[-1 - tail]
+    return intervals if ends is None else intervals | {"perplexity": as_interval(ends)}
 
 
 def _accuracy(law: Law, loss: float, interval: Interval) -> dict[str, tuple[float, float, float]]:
@@ -252,8 +269,8 @@ def _warnings(law: Law, advice: Advice) -> list[str]:
             "sets the loss to reach, and the answer is the least training plus serving that reaches it."
         )
     if advice.repeats and advice.repeats.epochs > 1:
-        if not law.form.rd_star:
-            found.append(scope.BORROWED_REPEATS)
+        if not law.form.models_repeats:
+            found.append(BORROWED_REPEATS)
         if advice.repeats.epochs > MANY_EPOCHS:
             found.append(
                 f"At {format_count(advice.repeats.epochs)} epochs further repeats add little, and a real run "

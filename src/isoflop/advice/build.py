@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from isoflop.advice.question import Question, solve
-from isoflop.advice.scope import for_repeats
 from isoflop.advice.tradeoffs import Choice, choice
 from isoflop.config.fields import from_plain
 from isoflop.config.model import ModelConfig
@@ -21,10 +20,12 @@ from isoflop.errors import UserError
 from isoflop.files import publish
 from isoflop.laws.allocation import smallest_size
 from isoflop.laws.law import Law
+from isoflop.laws.published import for_repeats
 from isoflop.planning.hyper import resolve
 from isoflop.planning.ladder import family
 from isoflop.planning.runs import MIN_STEPS
 from isoflop.planning.shapes import Shape, transformers_config
+from isoflop.study.provenance import Provenance
 
 GROUPS = ("data", "model", "recipe")
 
@@ -68,13 +69,13 @@ def counted(shape: Counts, counting: str) -> int:
     return {"total": shape.params_total, "non-embedding": shape.params_non_embedding}.get(counting, shape.params)
 
 
-def study_shapes(study: Mapping[str, Any]) -> tuple[Shape, ...]:
-    return family(from_plain(ModelConfig, study["model"]), study["data"]["vocab_size"])
+def study_shapes(study: Provenance) -> tuple[Shape, ...]:
+    return family(from_plain(ModelConfig, study.model), study.data.vocab_size)
 
 
-def study_config(study: Mapping[str, Any]) -> dict[str, Any]:
+def study_config(study: Provenance) -> dict[str, Any]:
     """The sections of a config that give the study's data, family and recipe."""
-    sections = {"data": study["data"]["config"], **{key: study[key] for key in ("model", "recipe", "train")}}
+    sections = {"data": study.data.config, "model": study.model, "recipe": study.recipe, "train": study.train}
     return {key: section for key, section in sections.items() if section}
 
 
@@ -94,8 +95,8 @@ def buildable(law: Law, question: Question, run: Choice) -> tuple[Model | None, 
     tokens = run.params * run.tokens / sizes[shape]
     if keeps_loss:
         tokens = float(solve(form, Question(loss=run.loss, params=sizes[shape], unique_tokens=unique))[1])
-    corpus = law.study["data"]["corpus_tokens"]
-    model = model_of(law.study["name"], study_config(law.study), shape, tokens, unique, corpus)
+    corpus = law.study.data.corpus_tokens
+    model = model_of(law.study.name, study_config(law.study), shape, tokens, unique, corpus)
     if isinstance(model, str):
         return None, [model]
     return replace(model, loss=choice(law, sizes[shape], model.tokens, unique).loss), []

@@ -2,14 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from isoflop.advice.inputs import LARGEST_FLOPS, Number, amount, at_most_one, count, days_in, share, total_params
 from isoflop.advice.models import model_named
-from isoflop.counts import format_count
+from isoflop.counts import format_count, format_duration, format_flops
+from isoflop.display import Displayed, data_frame
 from isoflop.errors import UserError
 from isoflop.laws.cost import SERVING_BYTES_PER_PARAM, TRAINING_BYTES_PER_PARAM, Cluster
 from isoflop.laws.gpus import gpu_named
+from isoflop.text import plural
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 DEFAULT_GPU = "h100"
 DEFAULT_MFU = 0.4
@@ -33,8 +38,10 @@ class Hardware(TypedDict, total=False):
     power_overhead: Number | None
 
 
-@dataclass(frozen=True)
-class Cost:
+@dataclass(frozen=True, repr=False)
+class Cost(Displayed):
+    """What some compute takes in time, money, energy and memory."""
+
     flops: float
     days: float
     gpu_hours: float
@@ -52,6 +59,19 @@ class Cost:
     """How many GPUs it takes to hold `training_bytes`."""
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row, of the fields that are numbers."""
+        return data_frame([{name: value for name, value in vars(self).items() if isinstance(value, int | float)}])
+
+    def _headline(self) -> str:
+        price = "" if self.dollars is None else f", ${format_count(self.dollars)}"
+        return f"{format_flops(self.flops)} FLOPs, {format_duration(self.seconds)} on {plural(self.gpus, 'GPU')}{price}"
+
+    def __str__(self) -> str:
+        from isoflop.advice.cost_text import cost_text
+
+        return cost_text(self)
 
 
 def cost(

@@ -1,6 +1,5 @@
 """An audit of any run: its loss under a law, and what it wastes against that law's optimum."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,14 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from isoflop.advice import scope
-from isoflop.advice.current import Checked, current_law
 from isoflop.advice.inputs import LARGEST_COUNT, amount, at_most_one
 from isoflop.advice.models import MODELS, model_named
+from isoflop.advice.reliability import BORROWED_REPEATS, LawInfo, too_wide
+from isoflop.counts import format_count
+from isoflop.display import Displayed
 from isoflop.errors import UserError
+from isoflop.fitting.load import LawLike, load_law
 from isoflop.laws.allocation import flops_for_loss
 from isoflop.laws.form import Floats, floats
 from isoflop.laws.law import Law
+from isoflop.laws.published import for_repeats
+from isoflop.text import plural, with_interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,9 +31,9 @@ OTHER_RECIPES = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Predictions:
-    """Arrays with the shape of the question: scalars for one run."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictions(Displayed):
+    """What a law says of some runs. The fields are arrays with the shape of the question, or scalars for one run."""
 
     params: Floats
     tokens: Floats
@@ -56,7 +59,7 @@ class Predictions:
     name: Sequence[str | None] | None
     accuracy: Mapping[str, tuple[Floats, Floats, Floats]]
     """By benchmark: the score, and the ends of its interval."""
-    law: scope.Source
+    law: LawInfo
     reliable: bool
     warnings: tuple[str, ...]
     reading: str | None = None
@@ -75,6 +78,24 @@ class Predictions:
     def rows(self, first: int | None = None) -> Iterator[dict[str, Any]]:
         columns = self.columns(first)
         return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each run."""
+        import pandas as pd
+
+        return pd.DataFrame(self.columns())
+
+    def _headline(self) -> str:
+        if np.size(self.loss) > 1:
+            return f"{plural(np.size(self.loss), 'run')} under {self.law.name}"
+        (run,) = self.rows()
+        loss = with_interval(run["loss"], (run["low"], run["high"] or np.inf), "{:.3f}".format)
+        return f"{format_count(run['params'])} parameters on {format_count(run['tokens'])} tokens, loss {loss}"
+
+    def __str__(self) -> str:
+        from isoflop.advice.predict_text import predictions_text
+
+        return predictions_text(self)
 
 
 def _listed(values: NDArray[Any]) -> list[Any]:
@@ -96,7 +117,7 @@ class _Runs:
 
 
 def predict(
-    law: Law | str | os.PathLike[str],
+    law: LawLike,
     params: ArrayLike | None = None,
     tokens: ArrayLike | None = None,
     *,
@@ -111,7 +132,7 @@ def predict(
 
     A table's own loss, unique_tokens and params_total columns are used; `columns` names them as in `read_table`.
     """
-    law = (checked := current_law(law)).law
+    law = load_law(law)
     at_most_one(
         {"--params or --tokens": tokens if params is None else params, "--model": model, "--table": table},
         "each says which runs to predict, so give one.",
@@ -135,7 +156,7 @@ def predict(
         runs = replace(runs, params_total=_numbers(params_total, "--params-total"))
     if observed is not None:
         runs = replace(runs, observed=_numbers(observed, "--observed", least=1e-9))
-    return _audit(checked, _aligned(runs))
+    return _audit(law, _aligned(runs))
 
 
 def _numbers(values: ArrayLike, flag: str, least: float = 1) -> Floats:
@@ -191,7 +212,7 @@ def _from_table(law: Law, source: "str | Path | pd.DataFrame", columns: Mapping[
         return _numbers(frame[name].fillna(frame[default]), f"Each {name} in the table") if name in frame else None
 
     # In a dense model the total differs from N only by the embedding, which says nothing about experts.
-    has_experts = law.form.expert_gain or ("experts" in frame and (frame["experts"] > 1).any())
+    has_experts = law.form.models_experts or ("experts" in frame and (frame["experts"] > 1).any())
     return _Runs(
         _numbers(frame["params"], "Each params in the table"),
         _numbers(frame["tokens"], "Each tokens in the table"),
@@ -210,12 +231,15 @@ def _loss_and_interval(law: Law, runs: _Runs) -> Floats:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _audit(checked: Checked, runs: _Runs) -> Predictions:
-    law = checked.law
-    estimate, notes = _loss_and_interval(law, runs), [*runs.notes, *checked.notes]
-    if runs.unique_tokens is not None and not law.form.rd_star and np.any(repeated := runs.tokens > runs.unique_tokens):
-        estimate = np.where(repeated, _loss_and_interval(scope.for_repeats(law), runs), estimate)
-        notes = [scope.BORROWED_REPEATS, *notes]
+def _audit(law: Law, runs: _Runs) -> Predictions:
+    estimate, notes = _loss_and_interval(law, runs), runs.notes
+    if (
+        runs.unique_tokens is not None
+        and not law.form.models_repeats
+        and np.any(repeated := runs.tokens > runs.unique_tokens)
+    ):
+        estimate = np.where(repeated, _loss_and_interval(for_repeats(law), runs), estimate)
+        notes = [BORROWED_REPEATS, *notes]
     if runs.params_total is None and law.form.expansion > 1:
         notes = [
             f"This assumes {law.form.expansion:.3g} times as many total as active parameters. Set --params-total.",
@@ -227,8 +251,8 @@ def _audit(checked: Checked, runs: _Runs) -> Predictions:
     best = law.form.optimum(flops)
     least_flops = flops_for_loss(law.form, loss)
     widest = int(np.argmax(high / low))
-    vague = scope.vagueness({"loss": (np.ravel(low)[widest], np.ravel(high)[widest])})
-    missed = checked.doubt(float(np.max(flops)))
+    vague = too_wide({"loss": (np.ravel(low)[widest], np.ravel(high)[widest])})
+    missed = law.failed_check(float(np.max(flops)))
     return Predictions(
         params=runs.params[()],
         tokens=runs.tokens[()],
@@ -247,9 +271,9 @@ def _audit(checked: Checked, runs: _Runs) -> Predictions:
         inside=None if runs.observed is None else (low <= runs.observed) & (runs.observed <= high),
         name=runs.names,
         accuracy={name: (curve.score(loss), *curve.interval(low, high)) for name, curve in law.accuracy.items()},
-        law=scope.source_of(law),
+        law=LawInfo.of(law),
         reliable=not (missed or vague),
-        warnings=(*filter(None, [missed]), *_caveats(law, runs, widest, vague), *notes, *scope.fit_warnings(law)),
+        warnings=(*filter(None, [missed]), *_caveats(law, runs, widest, vague), *notes, *law.warnings),
         reading=runs.reading,
     )
 

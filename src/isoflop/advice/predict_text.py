@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from isoflop.advice.cost_text import Row
+from isoflop.advice.digits import Digits
 from isoflop.advice.predict import Predictions
-from isoflop.advice.scope import loss_label
-from isoflop.advice.text import Digits, Row, aligned, page, wrapped
 from isoflop.counts import format_count
+from isoflop.text import table
 
 SHOWN_ROWS = 40
 
@@ -28,12 +29,11 @@ def predictions_json(predictions: Predictions) -> str:
 
 
 def predictions_text(predictions: Predictions) -> str:
-    digits, law = Digits(predictions.reliable), predictions.law
+    digits = Digits(predictions.reliable)
     rows = list(predictions.rows(SHOWN_ROWS))
     is_one = np.size(predictions.loss) == 1
     body = _audit(rows[0], predictions, digits) if is_one else _table(rows, predictions, digits)
-    source = wrapped(f"Law: {law.name} ({law.source}). N is counted: {law.counting}.", "")
-    return page(predictions.warnings, body, [source])
+    return predictions.law.page(predictions.warnings, body)
 
 
 def _number(row: dict[str, Any], name: str) -> float:
@@ -63,7 +63,7 @@ def _audit(row: dict[str, Any], predictions: Predictions, digits: Digits) -> Ite
             f"{exact.flops(row['flops'])} FLOPs, {format_count(row['distance'], 2)} times the law's largest run",
         ),
         ("tokens per parameter", exact.count(row["tokens_per_param"])),
-        (loss_label(predictions.law), f"{digits.loss(row['loss'])} (95% interval {_interval(row, digits)})"),
+        (predictions.law.loss_label, f"{digits.loss(row['loss'])} (95% interval {_interval(row, digits)})"),
     ]
     if predictions.perplexity is not None:
         lines.append(("perplexity", digits.count(_number(row, "perplexity"))))
@@ -84,44 +84,30 @@ def _audit(row: dict[str, Any], predictions: Predictions, digits: Digits) -> Ite
     ]
     name = f"{row['name']}: " if row.get("name") else ""
     yield f"{name}{exact.count(row['params'])} parameters on {exact.count(row['tokens'])} tokens"
-    yield from aligned(lines)
+    yield from table(lines)
 
 
 def _table(rows: list[dict[str, Any]], predictions: Predictions, digits: Digits) -> Iterator[str]:
     exact, scored = Digits(), predictions.observed is not None
-    header = (
-        "",
-        "params",
-        "tokens",
-        "FLOPs",
-        "D/N",
-        loss_label(predictions.law),
-        "95% interval",
-        "excess",
-        "wasted",
-        "observed" * scored,
+    header = ("", "params", "tokens", "FLOPs", "D/N", predictions.law.loss_label, "95% interval", "excess", "wasted")
+    cells = (
+        (
+            str(row.get("name") or number)[:40],
+            *map(exact.count, (row["params"], row["tokens"])),
+            exact.flops(row["flops"]),
+            exact.count(row["tokens_per_param"]),
+            digits.loss(row["loss"]),
+            _interval(row, digits),
+            digits.loss(row["excess_loss"]),
+            _wasted(row, digits),
+            _verdict(row) if scored else "",
+        )
+        for number, row in enumerate(rows, 1)
     )
-    yield from aligned(
-        [
-            header,
-            *(
-                (
-                    str(row.get("name") or number)[:40].replace("\n", " "),
-                    *map(exact.count, (row["params"], row["tokens"])),
-                    exact.flops(row["flops"]),
-                    exact.count(row["tokens_per_param"]),
-                    digits.loss(row["loss"]),
-                    _interval(row, digits),
-                    digits.loss(row["excess_loss"]),
-                    _wasted(row, digits),
-                    _verdict(row) if scored else "",
-                )
-                for number, row in enumerate(rows, 1)
-            ),
-        ]
-    )
+    yield from table(cells, (*header, "observed" * scored))
     if (more := np.size(predictions.loss) - len(rows)) > 0:
         yield f"  and {more:,} more; --json or --out FILE.csv gives them all"
     if predictions.observed is not None and predictions.inside is not None:
         observed = np.count_nonzero(~np.isnan(predictions.observed))
-        yield f"\n{np.count_nonzero(predictions.inside):,} of {observed:,} observed losses lie inside their interval."
+        yield ""
+        yield f"{np.count_nonzero(predictions.inside):,} of {observed:,} observed losses lie inside their interval."

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isoflop.advice.blueprint import Blueprint, read_blueprint
 from isoflop.advice.build import GROUPS, Counts, Model, counted, model_of, study_shapes
 from isoflop.advice.cost import Cost, cost_on
 from isoflop.advice.question import Question
+from isoflop.advice.target_config import TargetConfig, read_target_config
 from isoflop.advice.tradeoffs import Choice
 from isoflop.config.data import DataConfig
 from isoflop.config.fields import from_plain, to_plain
@@ -20,9 +20,10 @@ from isoflop.data.materials import make_manifests
 from isoflop.data.tokenizer import GPT2_VOCAB_SIZE, offline_vocab_size
 from isoflop.errors import UserError
 from isoflop.laws.cost import Cluster
-from isoflop.laws.law import Law
+from isoflop.laws.law import Law, counting_text
 from isoflop.planning.ladder import family
 from isoflop.planning.shapes import Shape, transformers_config
+from isoflop.study.provenance import Provenance
 
 _PROPORTIONS = ("aspect_ratio", "mlp_ratio", "head_dim", "experts", "top_k")
 _CARRIES = "The sizes carry over roughly; the loss does not."
@@ -88,7 +89,7 @@ class _Sized:
         return self.params_non_embedding + self.shape.params_head
 
 
-def carry_over(
+def resolve_target(
     law: Law,
     question: Question,
     run_for: Callable[[Question], Choice],
@@ -101,26 +102,26 @@ def carry_over(
 
     Where the budget `is_time` or money, it must pay for the target's attention and vocabulary too.
     """
-    blueprint = read_blueprint(law.study, target)
-    config, notes = blueprint.config, list(blueprint.notes)
+    spec = read_target_config(law.study, target)
+    config, notes = spec.config, list(spec.notes)
     per_token: float | None = 1.0  # the target's tokens for one of the law's
     if law.study:
         bytes_per_token = bytes_per_token or _bytes_per_token(law.study, config.data, Path(config.cache_dir), notes)
-        per_token = bytes_per_token and law.study["data"]["bytes_per_token"] / bytes_per_token
+        per_token = bytes_per_token and law.study.data.bytes_per_token / bytes_per_token
     else:
         notes.insert(0, f"{_UNRECORDED} {_CARRIES}")
     if (vocab_size := offline_vocab_size(config.data, Path(config.cache_dir))) is None:
         vocab_size = GPT2_VOCAB_SIZE
         notes.append(f"The target's vocabulary is taken as {vocab_size:,}. Add --target data.vocab_size=N.")
     run, budget = run_for(question), question.flops
-    sized, about_size = _matching(law, question, run.params, blueprint, vocab_size)
+    sized, about_size = _matching(law, question, run.params, spec, vocab_size)
     tokens = per_token and per_token * run.tokens
     if is_time and budget and per_token:
         for _ in range(_BUDGET_STEPS):
             overhead = per_token * (6 * sized.params + sized.attention_flops) / (6 * run.params)
             question = replace(question, flops=budget / overhead)
             run = run_for(question)
-            sized, about_size = _matching(law, question, run.params, blueprint, vocab_size)
+            sized, about_size = _matching(law, question, run.params, spec, vocab_size)
         # The last size differs a little from the one before it, and the tokens make up for that.
         tokens = overhead * 6 * run.params * run.tokens / (6 * sized.params + sized.attention_flops)
         notes.append(
@@ -129,15 +130,15 @@ def carry_over(
         )
     shape, per_target_token = sized.shape, 6 * sized.params + sized.attention_flops
     flops = tokens and tokens * per_target_token
-    differences = tuple(_differences(law, blueprint, sized))
+    differences = tuple(_differences(law, spec, sized))
     differing = [difference.what for difference in differences if difference.what != "counting"]
     if differing and law.study:
         notes.insert(0, f"The target differs from the study in: {', '.join(differing)}. {_CARRIES}")
     model = None
     if tokens and per_token:
-        corpus = law.study["data"]["corpus_tokens"] if law.study and "data" not in differing else None
+        corpus: float | None = law.study.data.corpus_tokens if law.study and "data" not in differing else None
         unique, corpus = (count and count * per_token for count in (question.unique_tokens, corpus))
-        model = _model(law.name, blueprint, sized, tokens, unique, corpus)
+        model = _model(law.name, spec, sized, tokens, unique, corpus)
     held = sized.params_total
     carried = Target(
         differences=differences,
@@ -164,11 +165,11 @@ def carry_over(
 
 
 def _model(
-    name: str, blueprint: Blueprint, sized: _Sized, tokens: float, unique: float | None, corpus: float | None
+    name: str, spec: TargetConfig, sized: _Sized, tokens: float, unique: float | None, corpus: float | None
 ) -> Model | str:
-    sections = {key: to_plain(getattr(blueprint.config, key)) for key in (*GROUPS, "train")}
+    sections = {key: to_plain(getattr(spec.config, key)) for key in (*GROUPS, "train")}
     model = model_of(f"{name}-target", sections, sized.shape, tokens, unique, corpus)
-    if isinstance(model, str) or not blueprint.reference:
+    if isinstance(model, str) or not spec.reference:
         return model
     return replace(
         model,
@@ -179,10 +180,10 @@ def _model(
     )
 
 
-def _bytes_per_token(study: Mapping[str, Any], data: DataConfig, cache_dir: Path, notes: list[str]) -> float | None:
+def _bytes_per_token(study: Provenance, data: DataConfig, cache_dir: Path, notes: list[str]) -> float | None:
     """Measured on the target's own text. A BPE has to be trained for that, once."""
-    if study["data"]["config"] and data == from_plain(DataConfig, study["data"]["config"]):
-        return float(study["data"]["bytes_per_token"])
+    if study.data.config and data == from_plain(DataConfig, study.data.config):
+        return float(study.data.bytes_per_token)
     try:
         return make_manifests([data], cache_dir)[0].bytes_per_token
     except UserError as error:
@@ -190,21 +191,21 @@ def _bytes_per_token(study: Mapping[str, Any], data: DataConfig, cache_dir: Path
         return None
 
 
-def _heads(shape: Shape, blueprint: Blueprint) -> tuple[int, int]:
+def _heads(shape: Shape, spec: TargetConfig) -> tuple[int, int]:
     """Query heads of the target's own size, and the key-value heads that group them most as it does."""
-    reference = blueprint.reference
+    reference = spec.reference
     heads = shape.width * reference.num_attention_heads // reference.hidden_size if reference else shape.heads
     divisors = (number for number in range(1, heads + 1) if heads % number == 0)
-    return heads, min(divisors, key=lambda number: abs(math.log(number * blueprint.heads_per_kv / heads)))
+    return heads, min(divisors, key=lambda number: abs(math.log(number * spec.heads_per_kv / heads)))
 
 
-def _keeps_grouping(shape: Shape, blueprint: Blueprint) -> bool:
-    heads, kv_heads = _heads(shape, blueprint)
-    return 1 / 2 < heads / kv_heads / min(blueprint.heads_per_kv, heads) < 2
+def _keeps_grouping(shape: Shape, spec: TargetConfig) -> bool:
+    heads, kv_heads = _heads(shape, spec)
+    return 1 / 2 < heads / kv_heads / min(spec.heads_per_kv, heads) < 2
 
 
-def _sized(shape: Shape, blueprint: Blueprint) -> _Sized:
-    if (reference := blueprint.reference) is None:
+def _sized(shape: Shape, spec: TargetConfig) -> _Sized:
+    if (reference := spec.reference) is None:
         counts = shape.params_total, shape.params_non_embedding
         return _Sized(
             shape,
@@ -217,7 +218,7 @@ def _sized(shape: Shape, blueprint: Blueprint) -> _Sized:
         )
     from isoflop.training import count
 
-    heads, kv_heads = _heads(shape, blueprint)
+    heads, kv_heads = _heads(shape, spec)
     config = count.scaled(reference, shape.width, shape.layers, heads, kv_heads)
     config.vocab_size = shape.vocab_size
     try:
@@ -230,18 +231,18 @@ def _sized(shape: Shape, blueprint: Blueprint) -> _Sized:
 
 
 def _matching(
-    law: Law, question: Question, params: float, blueprint: Blueprint, vocab_size: int
+    law: Law, question: Question, params: float, spec: TargetConfig, vocab_size: int
 ) -> tuple[_Sized, list[str]]:
     """A larger vocabulary adds parameters but little capacity, so a study's N carries over without embeddings."""
     counting = law.counting
-    if counting == "total" and blueprint.config.model.experts and not question.params:
+    if counting == "total" and spec.config.model.experts and not question.params:
         counting = "matmul"  # the law's compute pays for the active parameters
     if law.study:
         own = min(study_shapes(law.study), key=lambda shape: abs(math.log(counted(shape, counting) / params)))
         params, counting = params * own.params_non_embedding / counted(own, counting), "non-embedding"
     # Building a model takes time, so walk to the nearest size from where the family's own count puts it.
-    shapes = [shape for shape in family(blueprint.config.model, vocab_size) if _keeps_grouping(shape, blueprint)]
-    built = functools.cache(lambda index: _sized(shapes[index], blueprint))
+    shapes = [shape for shape in family(spec.config.model, vocab_size) if _keeps_grouping(shape, spec)]
+    built = functools.cache(lambda index: _sized(shapes[index], spec))
 
     def gap(counts: Counts) -> float:
         return abs(math.log(counted(counts, counting) / params))
@@ -254,19 +255,19 @@ def _matching(
         return nearest, []
     return nearest, [
         f"No shape of the target's family is near the advised size: the nearest has "
-        f"{format_count(counted(nearest, counting))} {counting} parameters, not {format_count(params)}."
+        f"{format_count(counted(nearest, counting))} parameters, not {format_count(params)}."
     ]
 
 
-def _differences(law: Law, blueprint: Blueprint, sized: _Sized) -> Iterator[Difference]:
-    config = blueprint.config
-    extras = {"heads_per_kv": blueprint.heads_per_kv, "tied_embedding": blueprint.tied}
-    model = to_plain(config.model) | {"architecture": blueprint.model_type}
+def _differences(law: Law, spec: TargetConfig, sized: _Sized) -> Iterator[Difference]:
+    config = spec.config
+    extras = {"heads_per_kv": spec.heads_per_kv, "tied_embedding": spec.tied}
+    model = to_plain(config.model) | {"architecture": spec.model_type}
     ours = _facts(config.data, sized.shape.vocab_size, model, to_plain(config.recipe), extras)
     if study := law.study:
-        data = study["data"]["config"] and from_plain(DataConfig, study["data"]["config"])
+        data = from_plain(DataConfig, study.data.config) if study.data.config else None
         plain = {"heads_per_kv": 1, "tied_embedding": False}
-        theirs = _facts(data, study["data"]["vocab_size"], study["model"], study["recipe"], plain)
+        theirs = _facts(data, study.data.vocab_size, study.model, study.recipe, plain)
         for what, facts in ours.items():
             keys = [key for key in facts | theirs[what] if facts.get(key) != theirs[what].get(key)]
             if keys:
@@ -275,10 +276,10 @@ def _differences(law: Law, blueprint: Blueprint, sized: _Sized) -> Iterator[Diff
         for what, key in (("tokenizer", "vocab_size"), ("context", "seq_len"), ("architecture", "architecture")):
             yield Difference(what, "not recorded", _described(ours[what], [key], what))
     counts = (
-        f"{format_count(sized.params_total)} total, {format_count(sized.params)} matmul, "
-        f"{format_count(sized.params_non_embedding)} non-embedding"
+        f"{format_count(sized.params_total)} in all, {format_count(sized.params)} without the input embedding, "
+        f"{format_count(sized.params_non_embedding)} without any embedding"
     )
-    yield Difference("counting", f"N is {law.counting}", counts)
+    yield Difference("counting", counting_text(law.counting), counts)
 
 
 def _facts(

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from isoflop.advice.question import Question, solve
-from isoflop.advice.scope import for_repeats
 from isoflop.laws.allocation import best_for_budget, break_even_tokens, lifetime_flops
 from isoflop.laws.form import Form
 from isoflop.laws.law import Law
+from isoflop.laws.published import for_repeats
 
 
 @dataclass(frozen=True)

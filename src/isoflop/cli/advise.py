@@ -7,6 +7,7 @@ import typer
 
 from isoflop.cli.cost import AsJson, Days, Dollars, Flops, Gpu, Gpus, Lost, Mfu, Params, Price, Rate, option
 from isoflop.cli.fit import print_reading
+from isoflop.display import to_json
 from isoflop.errors import UserError
 
 LawName = Annotated[str, typer.Argument(help="A study, a fit.json, or hoffmann, besiroglu or muennighoff.")]
@@ -41,8 +42,6 @@ def command(
 
     Example: isoflop advise besiroglu --days 30 --gpus 512 --price 2.5 --unique-tokens 300B
     """
-    from isoflop.advice import text
-    from isoflop.advice.advice_text import advice_text
     from isoflop.advice.advise import advise
 
     advice = advise(
@@ -80,5 +79,5 @@ def command(
         train = shlex.join(["isoflop", "run", "--config-dir", str(export), f"experiment={model.name}"])
         how = f"Train it with:\n  {train}" if model.experiment else f"Train it on {model.tokens:,} tokens."
         written = f"\nWrote {config}. {how}\n"
-    print(text.as_json(advice) if as_json else advice_text(advice))
+    print(to_json(advice) if as_json else advice)
     print(written, end="", file=sys.stderr if as_json else sys.stdout)

@@ -23,13 +23,12 @@ def command(
 
     Example: isoflop compare studies/web studies/code --flops 1e21
     """
-    from isoflop.comparing.compare import compare_origins
+    from isoflop.comparing.compare import compare_tables
     from isoflop.comparing.sides import read_sides
-    from isoflop.comparing.summary import summary
 
     sides = read_sides(a, b, by, pairs_of("--column", column), pairs_of("--where", where))
-    print_reading(*(side.reading for side in sides))
-    found = compare_origins(sides, flops, held_out)
+    print_reading(*(side.reading for side in sides if not side.study))
+    found = compare_tables(sides, flops, held_out)
     figure = None
     if folder := out or found.folder:
         from isoflop.reporting.comparison import write_comparison
@@ -38,4 +37,4 @@ def command(
     if as_json:
         print(json.dumps(found.document(), indent=1))
     else:
-        print(summary(found), f"Wrote {figure}." if figure else "--out DIR draws the figure.", sep="\n\n")
+        print(found, f"Wrote {figure}." if figure else "--out DIR draws the figure.", sep="\n\n")

@@ -2,6 +2,8 @@ from typing import Annotated, Any
 
 import typer
 
+from isoflop.display import to_json
+
 
 def option(metavar: str, help: str, panel: str | None = None) -> Any:
     """Numbers arrive as text, so that 7B and 40% can be typed and every mistake gets the same kind of message."""
@@ -48,7 +50,6 @@ def command(
 
     Example: isoflop cost --params 405B --tokens 15.6T --gpu h100 --gpus 16384 --mfu 0.4 --price 2.5
     """
-    from isoflop.advice import text
     from isoflop.advice.cost import cost
 
     result = cost(
@@ -69,4 +70,4 @@ def command(
         watts=watts,
         power_overhead=power_overhead,
     )
-    print(text.as_json(result) if as_json else text.cost_text(result))
+    print(to_json(result) if as_json else result)

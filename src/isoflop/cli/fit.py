@@ -1,14 +1,14 @@
-import json
 import shlex
 import sys
-import textwrap
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from isoflop.counts import format_flops
+from isoflop.display import to_json
 from isoflop.errors import UserError
+from isoflop.text import printable, wrap
 
 _TABLE, _FORM = "Reading a table", "The form of the law"
 
@@ -56,12 +56,11 @@ def command(
 
     Example: isoflop fit runs.csv --out fits/mine
     """
-    from isoflop.fitting.fit import Options, fit_origin, saved_in
-    from isoflop.fitting.sources import read_source
-    from isoflop.fitting.summary import summary
+    from isoflop.fitting.analysis import Options
+    from isoflop.fitting.fit import fit_and_save
+    from isoflop.fitting.sources import read_runs
 
     options = Options(
-        out=out,
         keep_all=keep_all,
         held_out=held_out,
         columns=pairs_of("--column", column),
@@ -74,29 +73,25 @@ def command(
         floor=not no_floor,
         base=base,
     )
-    origin = read_source(source, options["columns"], options["where"], held_out)
-    print_reading(origin.reading)
-    document = fit_origin(origin, options)
+    table = read_runs(source, options["columns"], options["where"], held_out)
+    print_reading(None if table.study else table.reading)
+    fit = fit_and_save(table, out, options)
     if as_json:
-        print(json.dumps(document, indent=1))
-        return
-    print(summary(document), end="\n\n")
-    folder = saved_in(Path(source) if document["study"] else None, options)
-    if folder is None:
-        print("Not saved. With --out DIR, `predict`, `advise` and `report` can use this fit.")
-        return
-    print(f"Wrote {folder / 'fit.json'}. Next:\n  isoflop report {shlex.quote(str(folder))}")
-    if document["forecast"]:
-        flops = format_flops(document["forecast"]["optima"][1]["flops"], 1)
-        print(f"  isoflop advise {shlex.quote(str(folder))} --flops {flops}")
+        print(to_json(fit.document()))
+    elif fit.folder is None:
+        print(fit, "Not saved. With --out DIR, `predict`, `advise` and `report` can use this fit.", sep="\n\n")
+    else:
+        folder = Path(out or source).expanduser()
+        print(f"{fit}\n\nWrote {folder / 'fit.json'}. Next:\n  isoflop report {shlex.quote(str(folder))}")
+        if fit.optima:
+            print(f"  isoflop advise {shlex.quote(str(folder))} --flops {format_flops(fit.optima[1].flops, 1)}")
 
 
 def print_reading(*readings: str | None) -> None:
-    """How each table was read. It goes to stderr, so that --json stays clean."""
+    """Say how each table was read. It goes to stderr, so that --json stays clean."""
     for reading in dict.fromkeys(filter(None, readings)):
-        text = "".join(letter if letter.isprintable() else "?" for letter in reading).replace(" = ", "\0=\0")
-        lines = textwrap.fill(text, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-        print(lines.replace("\0", " "), file=sys.stderr)
+        lines = wrap(printable(reading).replace(" = ", "\0=\0"))
+        print("\n".join(lines).replace("\0", " "), file=sys.stderr)
 
 
 def pairs_of(flag: str, typed: list[str] | None) -> dict[str, str]:

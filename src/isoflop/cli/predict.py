@@ -27,7 +27,7 @@ def command(
     Example: isoflop predict besiroglu --params 8B --tokens 15T
     """
     from isoflop.advice.predict import predict
-    from isoflop.advice.predict_text import predictions_json, predictions_text
+    from isoflop.advice.predict_text import predictions_json
 
     if out and out.exists() and table and Path(table).exists() and out.samefile(table):
         raise UserError("--out would replace the --table. Choose another file.")
@@ -50,4 +50,4 @@ def command(
             write_csv(out, list(predictions.columns(0)), predictions.rows())
         except OSError as error:
             raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    print(predictions_json(predictions) if as_json else predictions_text(predictions))
+    print(predictions_json(predictions) if as_json else predictions)

@@ -1,9 +1,11 @@
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
 from isoflop.cli.fit import print_reading
+from isoflop.errors import UserError
 
 
 def command(
@@ -13,8 +15,10 @@ def command(
 
     Example: isoflop report studies/demo
     """
-    from isoflop.reporting.report import reading, report
+    from isoflop.fitting.fit_file import read_fit
+    from isoflop.reporting.report import report
 
-    print_reading(reading(folder))
     page = report(folder)
+    with suppress(UserError):  # a study may have no fit yet
+        print_reading(read_fit(page.parent).reading)
     print(f"Wrote {page}, and its figures in {page.parent / 'figures'}")

@@ -3,7 +3,7 @@
 The fitter's law gives the curve's shape. Resampling runs would not give its uncertainty, since what all the runs of one
 seed share survives every resample. So the law's residuals in ln(loss) are modelled as the sum of
 
-    a small change of the law's constants + a smooth misfit + each seed's luck + each trunk's luck + each run's own.
+    a small change of the law's constants + a smooth misfit + an offset for each seed, trunk and run.
 
 That is a Gaussian process with a linear trend (universal kriging). The sizes of its parts are unknown, so the curves
 are drawn from a grid of sizes, each as often as the runs make it likely.
@@ -18,8 +18,8 @@ import numpy as np
 
 from isoflop.errors import UserError
 from isoflop.fitting.forecast import CONSTANTS, fit_forecast
+from isoflop.fitting.identifiability import unexplained, why_unfit
 from isoflop.fitting.runs import Ints, Runs, levels
-from isoflop.fitting.support import unexplained, why_unfit
 from isoflop.laws.form import Floats, Form
 
 DRAWS = 4000
@@ -29,11 +29,12 @@ _NEAR_OPTIMUM = 6.0
 _ENOUGH_RUNS = 30
 _FEWEST_IN_LADDER = 5
 _LEAST_NOISE = 1e-4
+_NOT_IN_TREND = ("E", "k", "rn_star")  # the floor has a column of its own, and the misfit covers the other two
 
 # Sizes are standard deviations, relative to the noise between runs of one seed.
-SEED_LUCK = 1.1
+SEED_SD = 1.1
 """The prior median. One seed says nothing about it, so it sets the width of most intervals."""
-UNNAMED_SEED_LUCK = 0.35
+UNLABELLED_SEED_SD = 0.35
 """For a table that does not say which runs share a seed."""
 _SEED_SPREAD = np.exp([0.6 * NormalDist().inv_cdf((rank + 0.5) / 7) for rank in range(7)])
 _SEED_OUTLIERS = (4.0, 16.0)
@@ -112,7 +113,7 @@ def _trend(form: Form, runs: Runs, path: Runs, ladder: bool) -> tuple[Floats, Fl
         if ladder:  # E + A/C^gamma, since the two terms of the law move together
             share = 1 - form.E / np.exp(here)
             return np.column_stack([np.exp(-here), share, share * np.log(_compute(at) / _compute(runs).max())])
-        names = [name for name in ("A", "B", "alpha", "beta", "expert_gain", "rd_star") if getattr(form, name)]
+        names = [name for name in form.constants() if name not in _NOT_IN_TREND]
         moved = (replace(form, **{name: getattr(form, name) * (1 + step)}) for name in names)
         return np.column_stack([np.exp(-here), *((_log_loss(other, at) - here) / step for other in moved)])
 
@@ -129,26 +130,26 @@ def _nearness(one: Runs, other: Runs) -> Floats:
 
 
 @dataclass(frozen=True)
-class _Sizes:
+class _NoiseModel:
     """One candidate for the sizes of the residuals' parts."""
 
     trunk_share: float
-    luck: float
+    seed_sd: float
     drift: float
-    """A seed's luck also changes as its runs reach other data."""
+    """A seed's offset also changes as its runs reach other data."""
     misfit: float
     power: int
     prior: float
 
 
-def _candidates(runs: Runs, seeds: Ints | None) -> list[_Sizes]:
-    usual = UNNAMED_SEED_LUCK if seeds is None else SEED_LUCK
-    lucks = [(luck, 1.0) for luck in usual * _SEED_SPREAD]
-    lucks += [(luck, 0.1) for luck in _SEED_OUTLIERS if seeds is not None and np.ptp(seeds)]
+def _candidates(runs: Runs, seeds: Ints | None) -> list[_NoiseModel]:
+    usual = UNLABELLED_SEED_SD if seeds is None else SEED_SD
+    seed_sds = [(seed_sd, 1.0) for seed_sd in usual * _SEED_SPREAD]
+    seed_sds += [(seed_sd, 0.1) for seed_sd in _SEED_OUTLIERS if seeds is not None and np.ptp(seeds)]
     shares = _TRUNK_SHARES if np.bincount(runs.group).max() > 1 else (0.0,)
     return [
-        _Sizes(share, luck, usual / 2, misfit, power, prior)
-        for share, (luck, prior), misfit, power in itertools.product(shares, lucks, _MISFITS, _POWERS)
+        _NoiseModel(share, seed_sd, usual / 2, misfit, power, prior)
+        for share, (seed_sd, prior), misfit, power in itertools.product(shares, seed_sds, _MISFITS, _POWERS)
     ]
 
 
@@ -166,24 +167,24 @@ def _draw_shifts(
     alone, same_trunk = np.eye(len(runs)), runs.group[:, None] == runs.group
     same_seed = np.ones_like(nearness) if seeds is None else seeds[:, None] == seeds
 
-    def scaled(sizes: _Sizes) -> tuple[Floats, Floats, Floats]:
+    def scaled(model: _NoiseModel) -> tuple[Floats, Floats, Floats]:
         """The covariance, trend and residuals, in units of each run's own noise."""
-        covariance = (1 - sizes.trunk_share) * alone + sizes.trunk_share * same_trunk + sizes.misfit**2 * nearness
-        covariance += same_seed * (sizes.luck**2 + sizes.drift**2 * nearness)
-        return covariance, trend / height[:, None] ** sizes.power, residuals / height**sizes.power
+        covariance = (1 - model.trunk_share) * alone + model.trunk_share * same_trunk + model.misfit**2 * nearness
+        covariance += same_seed * (model.seed_sd**2 + model.drift**2 * nearness)
+        return covariance, trend / height[:, None] ** model.power, residuals / height**model.power
 
     candidates = _candidates(runs, seeds)
-    evidence, squares = np.array([_evidence(*scaled(sizes)) for sizes in candidates]).T
-    evidence += [math.log(sizes.prior) - sizes.power * np.log(height).sum() for sizes in candidates]
+    evidence, squares = np.array([_evidence(*scaled(model)) for model in candidates]).T
+    evidence += [math.log(model.prior) - model.power * np.log(height).sum() for model in candidates]
     weights = np.exp(evidence - evidence.max())
     weights /= weights.sum()
 
     shifts = []
-    for sizes, square, count in zip(candidates, squares, rng.multinomial(DRAWS, weights), strict=True):
+    for model, square, count in zip(candidates, squares, rng.multinomial(DRAWS, weights), strict=True):
         if count:
-            covariance, own_trend, own_residuals = scaled(sizes)
-            misfit = sizes.misfit * height_on_path**sizes.power
-            targets = np.vstack([sizes.misfit * to_path * misfit, trend_on_path.T])
+            covariance, own_trend, own_residuals = scaled(model)
+            misfit = model.misfit * height_on_path**model.power
+            targets = np.vstack([model.misfit * to_path * misfit, trend_on_path.T])
             border = np.zeros((trend.shape[1],) * 2)
             solved = np.linalg.solve(np.block([[covariance, own_trend], [own_trend.T, border]]), targets)
             variances, axes = np.linalg.eigh(np.outer(misfit, misfit) * along_path - targets.T @ solved)

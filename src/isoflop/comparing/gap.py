@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from isoflop.comparing.frontier import Frontier
 from isoflop.laws.form import Floats
+from isoflop.laws.uncertainty import Interval, as_interval, central_interval
 
 LIMIT = 1000.0
 """No multiplier is followed further than this."""
@@ -18,12 +19,16 @@ _STEPS_A_DECADE = 6
 Verdict = Literal["a", "b", "cannot tell"]
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
+    """A value, and the ends of its 95% interval."""
+
     value: float
     low: float
     high: float
-    """The ends of the 95% interval."""
+
+    @property
+    def interval(self) -> Interval:
+        return self.low, self.high
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ def budgets(least: float, most: float, exact: Sequence[float]) -> Floats:
 
 
 def estimate(draws: Floats) -> Estimate:
-    return Estimate(*map(float, np.quantile(draws, [0.5, 0.025, 0.975])))
+    return Estimate(float(np.median(draws)), *as_interval(central_interval(draws)))
 
 
 def verdict(multiplier: Estimate) -> Verdict:
@@ -71,7 +76,7 @@ def crossover(a: Frontier, b: Frontier, least: float) -> Crossover | None:
     """The last change of lead from `least` upward, if each study is surely ahead on its side of it."""
     shown = a.flops >= least
     flops, gaps = a.flops[shown], (b.log_loss - a.log_loss)[:, shown]
-    low, middle, high = np.quantile(gaps, [0.025, 0.5, 0.975], axis=0)
+    middle, (low, high) = np.median(gaps, axis=0), central_interval(gaps)
     lead = np.where(low > 0, 1, np.where(high < 0, -1, 0))
     sure = np.flatnonzero(lead)
     changes = np.flatnonzero(np.diff(lead[sure]))

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from isoflop.errors import UserError
-from isoflop.fitting.sources import Origin
+from isoflop.fitting.sources import RunTable
 from isoflop.laws.form import Floats
+from isoflop.laws.law import BITS_PER_BYTE, NATS
 from isoflop.tables.names import losses
 
-UNITS = {"loss": "nats per token", "bits_per_byte": "bits per byte"}
+UNITS = {"loss": NATS, "bits_per_byte": BITS_PER_BYTE}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Measure:
     """For each row of A's table, and of B's."""
 
 
-def shared_measures(a: Origin, b: Origin, held_out: str | None) -> tuple[Measure, list[Measure], list[str]]:
+def shared_measures(a: RunTable, b: RunTable, held_out: str | None) -> tuple[Measure, list[Measure], list[str]]:
     """The measure that the verdict rests on, the one for each held-out set if there are several, and warnings."""
     main, sets, warnings = _of_studies(a, b) if a.study and b.study else _of_tables(a, b)
     if held_out:
@@ -34,31 +35,31 @@ def shared_measures(a: Origin, b: Origin, held_out: str | None) -> tuple[Measure
     return main, sets if len(sets) > 1 else [], warnings
 
 
-def _lacks_bits(origin: Origin) -> bool:
+def _lacks_bits(table: RunTable) -> bool:
     """Its table is a study's, and gives losses but no bits per byte."""
-    is_ours = origin.study or {"run", "job", "role"} <= set(origin.table.frame)
-    return bool(is_ours and np.isnan(origin.column("bits_per_byte")).all() and (origin.column("loss") > 0).any())
+    is_ours = table.study or {"run", "job", "role"} <= set(table.frame)
+    return bool(is_ours and np.isnan(table.column("bits_per_byte")).all() and (table.column("loss") > 0).any())
 
 
-def _check_bits(*origins: Origin) -> None:
-    for origin in filter(_lacks_bits, origins):
+def _check_bits(*tables: RunTable) -> None:
+    for table in filter(_lacks_bits, tables):
         raise UserError(
-            f"The tokenizer of {origin.name} loses text (such as case, spacing or unknown characters), so it has no "
+            f"The tokenizer of {table.name} loses text (such as case, spacing or unknown characters), so it has no "
             "bits per byte and cannot be compared with another tokenizer. Use one that gives its text back."
         )
 
 
-def _of_studies(a: Origin, b: Origin) -> tuple[Measure, list[Measure], list[str]]:
+def _of_studies(a: RunTable, b: RunTable) -> tuple[Measure, list[Measure], list[str]]:
     assert a.study and b.study
-    sets_a, sets_b = (study["data"]["held_out"] for study in (a.study, b.study))
-    names_in_b = {text: name for name, text in reversed(sets_b.items())}
+    sets_a, sets_b = (study.data.held_out for study in (a.study, b.study))
+    names_in_b = {text: name for name, text in reversed(list(sets_b.items()))}
     shared = {name: names_in_b[text] for name, text in sets_a.items() if text in names_in_b}
     if not shared:
         raise UserError(
             f"{a.name} and {b.name} were scored on different held-out text, so their losses cannot be compared. "
             "Train them with the same held-out sets, as `isoflop run --multirun data=a,b` does."
         )
-    same_tokenizer = a.study["data"]["tokenizer_id"] == b.study["data"]["tokenizer_id"]
+    same_tokenizer = a.study.data.tokenizer_id == b.study.data.tokenizer_id
     kind = "loss" if same_tokenizer else "bits_per_byte"
     if not same_tokenizer:
         _check_bits(a, b)
@@ -85,20 +86,20 @@ def _of_studies(a: Origin, b: Origin) -> tuple[Measure, list[Measure], list[str]
     return Measure(f"the mean of {', '.join(shared)}", UNITS[kind], (mean_a, mean_b)), sets, warnings
 
 
-def _of_tables(a: Origin, b: Origin) -> tuple[Measure, list[Measure], list[str]]:
+def _of_tables(a: RunTable, b: RunTable) -> tuple[Measure, list[Measure], list[str]]:
     kind, warnings = "loss", ["A table does not name its held-out text or tokenizer. Both must be the same in A and B."]
     if _lacks_bits(a) != _lacks_bits(b):
         _check_bits(a, b)
     # Loss over bits per byte is ln 2 × bytes per token, which one tokenizer on one text fixes.
-    one, other = (pd.Series(origin.column("loss") / origin.column("bits_per_byte")).median() for origin in (a, b))
+    one, other = (pd.Series(table.column("loss") / table.column("bits_per_byte")).median() for table in (a, b))
     if abs(one / other - 1) > 2e-3:
         kind = "bits_per_byte"
         warnings = ["Bytes per token differ, so losses are compared in bits per byte. The text must be the same."]
-    names = [origin.table.columns.get("loss", "loss") for origin in (a, b)]
-    in_bits = [name == origin.table.columns.get("bits_per_byte") for name, origin in zip(names, (a, b), strict=True)]
+    names = [table.columns.get("loss", "loss") for table in (a, b)]
+    in_bits = [name == table.columns.get("bits_per_byte") for name, table in zip(names, (a, b), strict=True)]
     if kind == "loss" and names[0] != names[1]:
         warnings.append(f"A's loss is {names[0]!r} and B's is {names[1]!r}. They must measure the same thing.")
-    both = [column for column in a.table.frame.columns if column in b.table.frame and column.startswith(f"{kind}_")]
+    both = [column for column in a.frame.columns if column in b.frame and column.startswith(f"{kind}_")]
     sets = [
         Measure(column.removeprefix(f"{kind}_"), UNITS[kind], (a.column(column), b.column(column)))
         for column in (losses(both) if kind == "loss" else both)

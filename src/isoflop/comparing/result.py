@@ -1,20 +1,27 @@
 """What a comparison found, and its JSON."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from isoflop.comparing.frontier import Frontier
 from isoflop.comparing.gap import Crossover, Estimate, Verdict, verdict
+from isoflop.counts import format_factor, format_flops
+from isoflop.display import Displayed, data_frame, to_json_data
+from isoflop.fitting.result import ExcludedRun
 from isoflop.fitting.runs import Runs
+from isoflop.text import with_interval
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
 class Side:
     name: str
     folder: Path | None
-    """The study's. None for a table."""
+    """The study's folder, or None for a table."""
     loss: Estimate
     """Its least loss at the budget of the comparison."""
     params: float
@@ -23,7 +30,7 @@ class Side:
     """Empty where a table does not name them."""
     span: tuple[float, float]
     """Its smallest and largest budget."""
-    excluded: list[dict[str, Any]] = field(repr=False)
+    excluded: tuple[ExcludedRun, ...] = field(repr=False)
     runs: Runs = field(repr=False)
     frontier: Frontier = field(repr=False)
 
@@ -36,12 +43,12 @@ class Side:
             "run_count": len(self.runs),
             "seeds": self.seeds,
             "noise": self.frontier.noise,
-            "excluded": self.excluded,
+            "excluded": to_json_data(self.excluded),
         }
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
     multiplier: Estimate
     """The compute that B needs over the compute that A needs, for the loss that the worse one has at `flops`."""
     flops: float
@@ -72,6 +79,35 @@ class Comparison:
             return None
         return self.a.folder.with_name(f"{self.a.folder.name}-vs-{Path(self.b.name).name}")
 
+    @property
+    def headline(self) -> str:
+        at = f"at {format_flops(self.flops)} FLOPs"
+        if self.verdict == "cannot tell":
+            return f"Cannot tell which is better {at}"
+        return f"{self.verdict.upper()} ({(self.a if self.verdict == 'a' else self.b).name}) is better {at}"
+
+    def _headline(self) -> str:
+        times = with_interval(self.multiplier.value, self.multiplier.interval, format_factor)
+        return f"{self.headline}; B needs {times} the compute of A"
+
+    def __str__(self) -> str:
+        from isoflop.comparing.summary import summary
+
+        return summary(self)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Each side's least loss at the budget of the comparison, and the size that reaches it."""
+        return data_frame(
+            {
+                "side": label,
+                "name": side.name,
+                **_with_intervals(loss=side.loss),
+                "params": side.params,
+                "runs": len(side.runs),
+            }
+            for label, side in (("A", self.a), ("B", self.b))
+        )
+
     def document(self) -> dict[str, Any]:
         """What `isoflop compare --json` prints."""
         crossover = self.crossover
@@ -81,7 +117,7 @@ class Comparison:
             "flops": self.flops,
             "measure": self.measure,
             "unit": self.unit,
-            "crossover": crossover and asdict(crossover) | _with_intervals(flops=crossover.flops),
+            "crossover": crossover and vars(crossover) | _with_intervals(flops=crossover.flops),
             "held_out": {
                 name: {"verdict": verdict(found), **_with_intervals(multiplier=found)}
                 for name, found in self.held_out.items()

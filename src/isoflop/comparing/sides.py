@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from isoflop.errors import UserError
-from isoflop.fitting.sources import Origin, Source, read_source
+from isoflop.fitting.sources import RunTable, TableLike, read_runs
 from isoflop.tables import filters, names
 from isoflop.tables.numbers import text_of
 from isoflop.tables.read import FILTERED
@@ -16,8 +16,8 @@ Pairs = Mapping[str, str]
 
 
 def read_sides(
-    a: Source, b: Source | None, by: str | None, columns: Pairs | None, where: Pairs | None
-) -> tuple[Origin, Origin]:
+    a: TableLike, b: TableLike | None, by: str | None, columns: Pairs | None, where: Pairs | None
+) -> tuple[RunTable, RunTable]:
     if b is None and by is not None:
         return _split(_read(a, columns, where), by, where or {})
     if b is None or by is not None:
@@ -30,15 +30,15 @@ def read_sides(
     return sides
 
 
-def _read(source: Source, columns: Pairs | None, where: Pairs | None) -> Origin:
+def _read(source: TableLike, columns: Pairs | None, where: Pairs | None) -> RunTable:
     if not isinstance(source, pd.DataFrame):
         path = Path(source).expanduser()
         if path.name == "runs.csv" and path.with_name("study.json").is_file():
             source = path.parent  # which knows its held-out text and its tokenizer
-    return read_source(source, columns, where, None)
+    return read_runs(source, columns, where)
 
 
-def _named(source_a: Source, source_b: Source, a: Origin, b: Origin) -> tuple[Origin, Origin]:
+def _named(source_a: TableLike, source_b: TableLike, a: RunTable, b: RunTable) -> tuple[RunTable, RunTable]:
     """With names that tell them apart, where their paths do."""
     if a.name == b.name and not isinstance(source_a, pd.DataFrame) and not isinstance(source_b, pd.DataFrame):
         parts = zip(*(reversed(Path(source).resolve().parts) for source in (source_a, source_b)), strict=False)
@@ -47,9 +47,8 @@ def _named(source_a: Source, source_b: Source, a: Origin, b: Origin) -> tuple[Or
     return a, b
 
 
-def _split(origin: Origin, by: str, where: Pairs) -> tuple[Origin, Origin]:
+def _split(table: RunTable, by: str, where: Pairs) -> tuple[RunTable, RunTable]:
     """A and B are the two values that --where gives the column, or else its only two, in the table's order."""
-    table = origin.table
     cells = table.frame.rename(columns=table.columns)
     cells = cells.loc[:, ~cells.columns.duplicated()]
     header = list(map(str, cells))
@@ -68,7 +67,7 @@ def _split(origin: Origin, by: str, where: Pairs) -> tuple[Origin, Origin]:
         raise UserError(f"Some rows have both {column}={values[0]} and {column}={values[1]}. Narrow the patterns.")
     table = replace(table, dropped=[gone for gone in table.dropped if not gone.reason.startswith(FILTERED)])
     a, b = (
-        replace(origin, name=f"{column}={value}", table=replace(table, frame=table.frame[chosen]), folder=None)
+        replace(table, name=f"{column}={value}", frame=table.frame[chosen], folder=None)
         for value, chosen in zip(values, rows, strict=True)
     )
     return a, b

@@ -3,16 +3,16 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from isoflop.errors import UserError
 from isoflop.fitting.noise import MOST_RESAMPLED
+from isoflop.fitting.result import Diagnostic
 from isoflop.fitting.runs import Runs
 from isoflop.fitting.solver import EXACT, Problem, minimise, numerically
-from isoflop.fitting.sources import Origin
+from isoflop.fitting.sources import RunTable
 from isoflop.laws.form import Accuracy, Floats
 from isoflop.tables.names import find, words
 
@@ -20,22 +20,24 @@ _LEAST_RUNS = 8
 _BAND = 0.02  # of the Huber loss: about the sampling error of a benchmark with a thousand questions
 
 
-def accuracy_stage(origin: Origin, runs: Runs, asked: Mapping[str, float | None]) -> tuple[dict[str, Any], list[str]]:
-    """The curves for the columns `asked` for (each with its chance level, if known), or else for those named acc."""
-    header = [str(name) for name in origin.table.frame]
+def accuracy_curves(
+    table: RunTable, runs: Runs, asked: Mapping[str, float | None]
+) -> tuple[dict[str, Accuracy], list[Diagnostic]]:
+    """Fit the columns `asked` for (each with its chance level, if known), or else every column named acc."""
+    header = [str(name) for name in table.frame]
     chances = {find(name, header, "--accuracy"): chance for name, chance in asked.items()}
     if any(chance is not None and not 0 <= chance < 1 for chance in chances.values()):
         raise UserError("A chance level is a fraction, as in --accuracy acc_piqa=0.5.")
     curves, warnings = {}, []
     runs = runs.thinned(MOST_RESAMPLED)
     for name in chances or filter(_is_accuracy, header):
-        scores = origin.column(name)[runs.index]
+        scores = table.column(name)[runs.index]
         known = np.isfinite(scores)
         curve = fit_accuracy(runs.loss[known], scores[known], chances.get(name))
         if isinstance(curve, str):
-            warnings.append(f"No accuracy curve for {name}: {curve}")
+            warnings.append(Diagnostic("no_accuracy", f"No accuracy curve for {name}: {curve}"))
         else:
-            curves[name] = asdict(curve)
+            curves[name] = curve
     return curves, warnings
 
 
@@ -44,7 +46,7 @@ def _is_accuracy(name: str) -> bool:
 
 
 def fit_accuracy(loss: Floats, scores: Floats, chance: float | None = None) -> Accuracy | str:
-    """The curve, or why there is none. Scores are fractions or percentages."""
+    """Fit the curve, or say why there is none. Scores are fractions or percentages."""
     if len(loss) < _LEAST_RUNS:
         return f"{len(loss)} runs have a score, and it needs {_LEAST_RUNS}."
     if scores.min() < 0 or scores.max() > 100:

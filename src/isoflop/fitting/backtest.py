@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from isoflop.fitting.forecast import CONSTANTS, USUAL_GAMMA, Forecast, fit_forecast
-from isoflop.fitting.noise import MOST_RESAMPLED
+from isoflop.fitting.forecast import CONSTANTS, USUAL_GAMMA, ForecastFit, fit_forecast
+from isoflop.fitting.identifiability import shows_expert_gain, why_degenerate, why_too_few, why_unfit
+from isoflop.fitting.noise import MOST_RESAMPLED, exponent_intervals
 from isoflop.fitting.parametric import point_fit
 from isoflop.fitting.profiles import VAGUE, Minimum, budget_minima
+from isoflop.fitting.result import Forecast
 from isoflop.fitting.runs import Runs, records
-from isoflop.fitting.support import shows_expert_gain, why_degenerate, why_unfit
-from isoflop.laws.form import Form
-from isoflop.laws.law import DRAWS_FOR_LOSS, VARIANTS, Z95, FormError, Law, Span
+from isoflop.laws.form import Z95, Form
+from isoflop.laws.law import DRAWS_FOR_LOSS, VARIANTS, Law, Span
+from isoflop.laws.uncertainty import BackTest, FormError, LossTest, SizeTest
 
 _CUTS = (2, 4, 10, 30, 100, 1e3, 1e4, 1e5)
 _SLACK = 1.001
@@ -26,8 +27,21 @@ _PARAMS_ERROR = 0.1
 _PARAMS_ERROR_PER_DECADE = 0.15
 
 
-def tested_law(runs: Runs, base: Form | None = None, usual_gamma: float = USUAL_GAMMA) -> tuple[Law, Forecast]:
-    """The forecast with its back-test and intervals. The caller names it."""
+def backtested_forecast(runs: Runs, base: Form | None = None) -> Forecast | str:
+    """Fit the forecast with its back-test and intervals, or say why the runs cannot fix it."""
+    if reason := why_too_few(runs, 2) if base else why_unfit(runs, CONSTANTS):
+        return reason
+    law, fitted = backtested_law(runs, base)
+    if not base and (reason := why_degenerate(law.form, runs)):
+        return reason
+    margin = Z95 * math.hypot(float(np.std([draw.a for draw in law.draws])), law.error.params_per_decade / math.log(10))
+    ends = exponent_intervals(law.form.a, margin)
+    intervals = {name: (max(low, 0), min(high, 1)) for name, (low, high) in ends.items()}
+    residuals = fitted.structure, fitted.scatter
+    return Forecast(law.form.a, law.form.coefficient, intervals, law, runs.span[1], fitted.free_gamma, *residuals)
+
+
+def backtested_law(runs: Runs, base: Form | None = None, usual_gamma: float = USUAL_GAMMA) -> tuple[Law, ForecastFit]:
     span, runs = _span(runs), runs.thinned(MOST_RESAMPLED)
     forecast = fit_forecast(runs, VARIANTS, base, usual_gamma)
     law = replace(_untested(runs, forecast), span=span)
@@ -41,7 +55,7 @@ def tested_law(runs: Runs, base: Form | None = None, usual_gamma: float = USUAL_
         # A refit that has lost most of the range says little about the fit that has all of it.
         weight = (np.ptp(np.log(kept.flops)) / np.ptp(np.log(runs.flops))) ** 2
         loss_misses.append((*_loss_miss(earlier, held), weight))
-        if tests[-1]["optimum"] and optimum:
+        if tests[-1].optimum and optimum:
             size_misses.append((*_size_miss(earlier, *optimum), weight))
     error = replace(
         law.error,
@@ -63,7 +77,7 @@ def _span(runs: Runs) -> Span:
     return Span(*((float(column.min()), float(column.max())) for column in columns))
 
 
-def _untested(runs: Runs, forecast: Forecast) -> Law:
+def _untested(runs: Runs, forecast: ForecastFit) -> Law:
     form, top = forecast.form, float(runs.flops.max())
     gain = math.log(10) * form.gamma * (1 - form.E / float(form.loss(*form.optimum(top))))
     share = _SHARE_OF_GAIN / min(max(math.log10(top / runs.flops.min()), 1), 3)
@@ -71,7 +85,7 @@ def _untested(runs: Runs, forecast: Forecast) -> Law:
     if measured := top_minimum(runs):
         size_error = math.hypot(size_error, math.log(float(form.optimum(measured[0])[0]) / measured[1].params) / Z95)
     error = FormError(math.hypot(_LOSS_ERROR, forecast.scatter), share * gain, size_error, _PARAMS_ERROR_PER_DECADE)
-    return Law(form, name="", span=_span(runs), counting="", source="", error=error, draws=forecast.draws)
+    return Law(form, _span(runs), error=error, draws=forecast.draws)
 
 
 def top_minimum(runs: Runs) -> tuple[float, Minimum] | None:
@@ -97,34 +111,26 @@ def _splits(runs: Runs) -> list[tuple[Runs, Runs]]:
     return list(splits.values())
 
 
-def _test(law: Law, kept: Runs, held: Runs, optimum: tuple[float, Minimum] | None) -> dict[str, Any]:
+def _test(law: Law, kept: Runs, held: Runs, optimum: tuple[float, Minimum] | None) -> BackTest:
     predicted, (low, high) = law.form.loss(*held.arguments), law.loss_interval(*held.arguments)
-    points = records(
-        params=held.params,
-        tokens=held.tokens,
-        flops=held.flops,
-        loss=held.loss,
-        predicted=predicted,
-        low=low,
-        high=high,
-    )
+    measured = {"params": held.params, "tokens": held.tokens, "flops": held.flops, "loss": held.loss}
+    points = records(LossTest, **measured, predicted=predicted, low=low, high=high)
     size = None
-    if optimum and optimum[0] > kept.compute_6nd.max():
-        budget, measured = optimum[0], optimum[1].params
-        least, most = law.optimum_interval(budget)["params"]
-        size = {"budget": budget, "measured": measured, "predicted": float(law.form.optimum(budget)[0])}
-        size |= {"low": least, "high": most, "covered": least <= measured <= most}
-    return {
-        "distance": float(held.compute.max() / kept.compute.max()),
-        "fitted_runs": len(kept),
-        "held_out_runs": len(held),
-        "error": float(np.mean(np.abs(predicted / held.loss - 1))),
-        "bias": float(np.mean(predicted / held.loss - 1)),
-        "parametric_error": float(np.mean(np.abs(point_fit(kept).loss(*held.arguments) / held.loss - 1))),
-        "covered": float(np.mean((low <= held.loss) & (held.loss <= high))),
-        "optimum": size,
-        "points": points[:: 1 + len(points) // _MOST_POINTS],
-    }
+    if optimum and optimum[0] > kept.span[1]:
+        best, actual = law.optimum(optimum[0]), optimum[1].params
+        least, most = best.intervals["params"]
+        size = SizeTest(best.flops, actual, best.params, least, most, least <= actual <= most)
+    return BackTest(
+        distance=float(held.compute.max() / kept.compute.max()),
+        fitted_runs=len(kept),
+        held_out_runs=len(held),
+        error=float(np.mean(np.abs(predicted / held.loss - 1))),
+        bias=float(np.mean(predicted / held.loss - 1)),
+        parametric_error=float(np.mean(np.abs(point_fit(kept).loss(*held.arguments) / held.loss - 1))),
+        covered=float(np.mean((low <= held.loss) & (held.loss <= high))),
+        optimum=size,
+        points=points[:: 1 + len(points) // _MOST_POINTS],
+    )
 
 
 def _loss_miss(law: Law, held: Runs) -> tuple[float, float]:
@@ -137,14 +143,14 @@ def _loss_miss(law: Law, held: Runs) -> tuple[float, float]:
 
 
 def _size_miss(law: Law, budget: float, measured: Minimum) -> tuple[float, float]:
-    """Likewise for ln(N*)."""
+    """The squared error in ln(N*) that noise does not explain, and the squared decades that it was made over."""
     noise = np.var([np.log(draw.optimum(budget)[0]) for draw in law.draws]) + (measured.log_sd or 0) ** 2
     excess = np.log(law.form.optimum(budget)[0] / measured.params) ** 2 - noise - law.error.params**2
     return float(excess), float(np.log10(law.distance(budget)) ** 2)
 
 
 def _per_decade(misses: list[tuple[float, float, float]]) -> float:
-    """A rate over a short way is mostly luck, so the way counts as half a decade at least."""
+    """A rate over a short way is mostly noise, so the way counts as half a decade at least."""
     if not misses:
         return 0.0
     excess, decades, weights = np.transpose(misses)

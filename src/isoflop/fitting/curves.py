@@ -1,15 +1,14 @@
-"""Approaches 1 and 2 as they appear in fit.json. Both compare only runs of one kind."""
+"""Approaches 1 and 2, which both compare only runs of one kind."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from isoflop.fitting.identifiability import on_one_line, shows_expert_gain
 from isoflop.fitting.noise import power_law
 from isoflop.fitting.profiles import Minimum, budget_minima, optimal_size
+from isoflop.fitting.result import Envelope, EnvelopePoint, IsoFlop, Profile, SeriesLabel
 from isoflop.fitting.runs import Ints, Mask, Runs, cells, levels, means, records
-from isoflop.fitting.support import on_one_line, shows_expert_gain
 from isoflop.laws.form import Floats
 
 _NEAR_HULL = 0.003
@@ -17,25 +16,21 @@ _NEAR_HULL = 0.003
 
 @dataclass(frozen=True)
 class Series:
-    label: Mapping[str, float | None]
-    """What sets it apart: `experts` or `unique_tokens` (None for no limit). Empty if it is the only one."""
+    """The runs of one kind, and the minima of their budgets."""
+
+    label: SeriesLabel
     runs: Runs
     minima: dict[float, Minimum]
 
-    def profiles(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "budget": budget,
-                "tokens": self.runs.spent(budget, minimum.params) / 6 / minimum.params,
-                **asdict(minimum),
-                "series": dict(self.label),
-            }
-            for budget, minimum in self.minima.items()
-        ]
+    def profiles(self) -> tuple[Profile, ...]:
+        return tuple(
+            Profile(budget, self.runs.spent(budget, best.params) / 6 / best.params, **vars(best), series=self.label)
+            for budget, best in self.minima.items()
+        )
 
 
 def all_series(runs: Runs, noise: float | None) -> list[Series]:
-    """The kinds of run. First is the one to report: it has an exponent, with the most unique data and experts."""
+    """Split runs by kind. The first has an exponent if any does, and then the most unique data and experts."""
     found = []
     for experts, of_kind in _by_experts(runs):
         for limit, chosen in _by_unique_tokens(runs[of_kind]):
@@ -73,12 +68,12 @@ def _by_unique_tokens(runs: Runs) -> list[tuple[dict[str, float | None], Mask]]:
     return series or [({}, np.ones(len(runs), bool))]
 
 
-def approach_2(series: Series) -> dict[str, Any] | str:
-    """The `isoflop` part of fit.json, or why there is none."""
+def approach_2(series: Series) -> IsoFlop | str:
+    """Fit a line through the budgets' minima, or say why there is none."""
     if law := optimal_size(series.minima):
-        if (law.margin or 0) > 1:
+        if np.ptp(law.intervals.get("a", 0)) > 2:
             return "The budgets' minima are too uncertain to give an exponent. Add seeds, or budgets further apart."
-        return {**law.document(), "series": dict(series.label), "budgets": series.profiles()}
+        return IsoFlop(**vars(law), series=series.label, budgets=series.profiles())
     if not series.minima:
         return "No three sizes share a budget. Train several sizes at each of a few values of 6ND."
     bracketed = sum(minimum.bracketed for minimum in series.minima.values())
@@ -88,8 +83,8 @@ def approach_2(series: Series) -> dict[str, Any] | str:
     )
 
 
-def approach_1(series: Series) -> dict[str, Any] | str:
-    """The `envelope` part of fit.json, or why there is none: the sizes along the least loss for each compute."""
+def approach_1(series: Series) -> Envelope | str:
+    """Fit a line through the sizes that have the least loss for their compute, or say why there is none."""
     runs, cell = series.runs, cells(series.runs)
     params, tokens, flops, loss = (
         means(cell, column) for column in (runs.params, runs.tokens, runs.compute, runs.loss)
@@ -105,11 +100,11 @@ def approach_1(series: Series) -> dict[str, Any] | str:
         )
     if on_one_line(runs):
         return "Each size has one amount of data, so the runs are their own envelope. Add runs at other ratios."
-    points = records(flops=flops[on], params=params[on], tokens=tokens[on], loss=loss[on], used=used)
+    points = records(EnvelopePoint, flops=flops[on], params=params[on], tokens=tokens[on], loss=loss[on], used=used)
     # The best size is known only to the nearest that was run: a rounding error, uniform over one step.
     step = float(np.median(np.diff(means(size, np.log(params)))))
     law = power_law(flops[on][used], params[on][used], np.full(used.sum(), step / np.sqrt(12)))
-    return {**law.document(), "points": points}
+    return Envelope(**vars(law), points=points)
 
 
 def _envelope(flops: Floats, loss: Floats, is_budget: Mask) -> Ints:

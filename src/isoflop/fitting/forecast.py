@@ -25,7 +25,7 @@ CONSTANTS = 6
 
 
 @dataclass(frozen=True)
-class Forecast:
+class ForecastFit:
     form: Form
     draws: tuple[Form, ...]
     scatter: float
@@ -36,7 +36,7 @@ class Forecast:
     """The exponent that the runs give on their own."""
 
 
-def fit_forecast(runs: Runs, draws: int, base: Form | None = None, usual_gamma: float = USUAL_GAMMA) -> Forecast:
+def fit_forecast(runs: Runs, draws: int, base: Form | None = None, usual_gamma: float = USUAL_GAMMA) -> ForecastFit:
     surface = Surface(runs)
     held: Mapping[int, float] = surface.holding(base) if base else {}
     problem = surface.problem(held, DELTA)
@@ -61,7 +61,7 @@ def fit_forecast(runs: Runs, draws: int, base: Form | None = None, usual_gamma: 
     residuals = problem.model(constants[None])[0][0]
     unseen = count / max(count - CONSTANTS / 2, count / 3)  # the fit passes through some of its heaviest runs
     scatter = math.sqrt(math.pi / 2) * float(weights @ np.abs(residuals)) * unseen
-    return Forecast(surface.form(constants), forms, scatter, structure, surface.form(free).gamma)
+    return ForecastFit(surface.form(constants), forms, scatter, structure, surface.form(free).gamma)
 
 
 def neighbour_correlation(runs: Runs, residuals: Floats) -> float:

@@ -1,13 +1,12 @@
 """Sampling error: Student's quantile, a fitted line's interval, and weights for a bootstrap."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from isoflop.fitting.result import Exponents
 from isoflop.fitting.runs import Ints
-from isoflop.laws.form import Floats, floats
-from isoflop.laws.law import Z95
+from isoflop.laws.form import Z95, Floats, floats
 
 MOST_RESAMPLED = 4000  # a longer table is thinned for its intervals, which errs on the wide side
 
@@ -19,23 +18,8 @@ def student(freedom: float) -> float:
     return Z95 + 2.372 / freedom + 2.823 / freedom**2 + 3.5 / freedom**3
 
 
-@dataclass(frozen=True)
-class PowerLaw:
-    """N = coefficient × C^a."""
-
-    a: float
-    coefficient: float
-    margin: float | None
-    """Half of the 95% interval of `a`. None where two points and no noise leave nothing to judge by."""
-
-    def document(self) -> dict[str, object]:
-        a, b, margin = self.a, 1 - self.a, self.margin
-        intervals = {} if margin is None else {"a": [a - margin, a + margin], "b": [b - margin, b + margin]}
-        return {"a": a, "b": b, "coefficient": self.coefficient, "intervals": intervals}
-
-
-def power_law(flops: Floats, params: Floats, log_sd: Floats | None = None) -> PowerLaw:
-    """Least squares in logs. The margin holds each point's own `log_sd`, and whatever scatter that leaves over."""
+def power_law(flops: Floats, params: Floats, log_sd: Floats | None = None) -> Exponents:
+    """Fit N = coefficient × C^a in logs. The interval holds each point's own `log_sd`, and the scatter left over."""
     x, y = np.log(flops), np.log(params)
     lever = (x - x.mean()) / np.sum((x - x.mean()) ** 2)
     a = float(lever @ y)
@@ -46,7 +30,11 @@ def power_law(flops: Floats, params: Floats, log_sd: Floats | None = None) -> Po
     # 2.2 and not 1.96: the points' own errors are estimates too, from about a dozen residuals.
     # They also hint at the scale of what is left over, which is worth about two more points.
     margin = math.hypot(2.2 * math.sqrt(known), student(freedom + 2 * bool(known)) * math.sqrt(max(seen - known, 0)))
-    return PowerLaw(a, math.exp(intercept), margin if freedom or known else None)
+    return Exponents(a, math.exp(intercept), exponent_intervals(a, margin) if freedom or known else {})
+
+
+def exponent_intervals(a: float, margin: float) -> dict[str, tuple[float, float]]:
+    return {name: (value - margin, value + margin) for name, value in (("a", a), ("b", 1 - a))}
 
 
 def resampling_weights(group: Ints, constants: int, count: int) -> Floats:
@@ -62,9 +50,3 @@ def resampling_weights(group: Ints, constants: int, count: int) -> Floats:
     variance = min(len(group) / max(len(group) - constants, 1) * (student(freedom) / Z95) ** 2, 4)
     weights = np.random.default_rng(0).gamma(1 / variance, size=(count, len(labels)))[:, member] + 1e-6
     return floats(weights / weights.mean(axis=1, keepdims=True))
-
-
-def percentiles(draws: Floats, point: float) -> list[float]:
-    """The central 95% of the draws, stretched if need be to hold the estimate."""
-    low, high = np.quantile(draws, [0.025, 0.975])
-    return [min(float(low), point), max(float(high), point)]

@@ -1,23 +1,20 @@
 """Approach 3: L = E + A/N^alpha + B/D^beta, at the global minimum of the summed Huber loss of log residuals."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from isoflop.errors import UserError
-from isoflop.fitting.noise import MOST_RESAMPLED, percentiles
+from isoflop.fitting.identifiability import why_degenerate, why_too_few, why_unfit
+from isoflop.fitting.noise import MOST_RESAMPLED
+from isoflop.fitting.result import OneVariable, Parametric
 from isoflop.fitting.runs import Runs, levels
-from isoflop.fitting.support import (
-    shows_expert_gain,
-    why_degenerate,
-    why_too_few,
-    why_unfit,
-)
-from isoflop.fitting.surface import DELTA, GREATEST_DECAY, E, K, P, Q, Surface, U, V
-from isoflop.laws.form import Form, floats
+from isoflop.fitting.surface import DELTA, E, K, P, Q, Surface, U, V
+from isoflop.laws.form import Form
+from isoflop.laws.uncertainty import Interval, as_interval, central_interval
 
 _DRAWS = 400
 
@@ -29,7 +26,7 @@ class Constraints:
     beta: float | None = None
     floor: bool = True
     base: Form | None = None
-    """Holds all of the dense, single-epoch law."""
+    """A form at which the whole dense, single-epoch part of the law is held."""
 
     def __post_init__(self) -> None:
         fixed = {name: value for name, value in (("alpha", self.alpha), ("beta", self.beta)) if value is not None}
@@ -58,8 +55,8 @@ def point_fit(runs: Runs, constraints: Constraints = FREE) -> Form:
     return surface.form(surface.best(surface.problem(constraints.held(surface), DELTA), np.ones(len(runs)))[0])
 
 
-def approach_3(runs: Runs, constraints: Constraints = FREE) -> dict[str, Any] | str:
-    """The `parametric` part of fit.json, or why there is none."""
+def approach_3(runs: Runs, constraints: Constraints = FREE) -> Parametric | str:
+    """Fit Chinchilla's form with intervals, or say why the runs cannot fix it."""
     surface = Surface(runs, constraints.tie_exponents)
     problem = surface.problem(constraints.held(surface), DELTA)
     unknowns = int(np.sum(problem.lower < problem.upper))
@@ -69,20 +66,16 @@ def approach_3(runs: Runs, constraints: Constraints = FREE) -> dict[str, Any] | 
     form = surface.form(constants)
     if not constraints.base and (reason := why_degenerate(form, runs)):
         return reason
-    names = ["E", "A", "B", "alpha", "beta", "a", "b", *["k"] * (form.k != 1)]
-    names += ["rd_star", "rn_star"] * surface.repeated + ["expert_gain"] * surface.sparse
-    sample = Surface(runs.thinned(MOST_RESAMPLED), constraints.tie_exponents)
-    values = _estimates(form, _draws(sample, constraints.held(sample)), names)
-    for name in ("rd_star", "rn_star"):
-        if values.get(name, 0) > 0.99 * GREATEST_DECAY:
-            values[name] = None
-            del values["intervals"][name]
-    return {**values, "coefficient": form.G / 6**form.a, "objective": objective}
+    sample, names = Surface(runs.thinned(MOST_RESAMPLED), constraints.tie_exponents), tuple(form.constants())
+    unbounded = surface.unbounded(form)
+    bounded = [name for name in (*names, "a", "b") if name not in unbounded]
+    intervals = _intervals(form, _draws(sample, constraints.held(sample)), bounded)
+    return Parametric(form.a, form.coefficient, intervals, replace(form, **unbounded), names, objective)
 
 
-def one_variable_law(runs: Runs) -> dict[str, Any] | None:
-    """L = E + A/x^exponent along the one line that the runs lie on, where they cannot give a law in both N and D."""
-    variable = "params" if runs.params.max() >= 1.5 * runs.params.min() else "tokens"
+def one_variable_law(runs: Runs) -> OneVariable | None:
+    """Fit a law along the one line that the runs lie on, where they cannot give a law in both N and D."""
+    variable: Literal["params", "tokens"] = "params" if runs.params.max() >= 1.5 * runs.params.min() else "tokens"
     x = getattr(runs, variable)
     line = np.polyfit(np.log(x), np.log(runs.flops), 1)[0] if levels(x).max() >= 3 else math.nan
     if not line > 0.9 or runs.repeats.any():  # at one budget the loss is not monotonic
@@ -92,10 +85,11 @@ def one_variable_law(runs: Runs) -> dict[str, Any] | None:
     form = surface.form(surface.best(surface.problem(held, DELTA), np.ones(len(surface.runs)))[0])
     if why_degenerate(form, runs, (variable,)):
         return None
-    values = _estimates(form, _draws(surface, held), ["E", *names, *["expert_gain"] * shows_expert_gain(runs)])
-    renamed = dict(zip(names, ("coefficient", "exponent"), strict=True))
-    intervals = {renamed.get(name, name): bounds for name, bounds in values.pop("intervals").items()}
-    return {"variable": variable, **{renamed.get(name, name): v for name, v in values.items()}, "intervals": intervals}
+    sources = {"E": "E", "coefficient": names[0], "exponent": names[1]}
+    sources |= {"expert_gain": "expert_gain"} if surface.sparse else {}
+    intervals = _intervals(form, _draws(surface, held), sources.values())
+    values = {ours: getattr(form, name) for ours, name in sources.items()}
+    return OneVariable(variable, intervals={ours: intervals[name] for ours, name in sources.items()}, **values)
 
 
 def _draws(surface: Surface, held: dict[int, float]) -> list[Form]:
@@ -105,7 +99,7 @@ def _draws(surface: Surface, held: dict[int, float]) -> list[Form]:
     return [surface.form(refit) for refit in surface.refits(problem, start, weights, count)]
 
 
-def _estimates(form: Form, draws: Sequence[Form], names: Sequence[str]) -> dict[str, Any]:
-    values = {name: getattr(form, name) for name in names}
-    intervals = {name: percentiles(floats([getattr(draw, name) for draw in draws]), values[name]) for name in names}
-    return {**values, "intervals": intervals}
+def _intervals(form: Form, draws: Sequence[Form], names: Iterable[str]) -> dict[str, Interval]:
+    """The interval of each named quantity over the draws, stretched if need be to hold its estimate."""
+    ends = {name: as_interval(central_interval([getattr(draw, name) for draw in draws])) for name in names}
+    return {name: (min(low, getattr(form, name)), max(high, getattr(form, name))) for name, (low, high) in ends.items()}

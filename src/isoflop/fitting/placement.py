@@ -13,7 +13,7 @@ import numpy as np
 
 from isoflop.counts import format_count, format_flops
 from isoflop.fitting.profiles import NEAR, VAGUE, Minimum, budget_minimum
-from isoflop.laws.law import Z95
+from isoflop.laws.form import Z95
 
 SPREAD = 1.7
 """From the predicted best size to each flank. Closer, noise hides the slope; further, a lopsided curve biases it."""

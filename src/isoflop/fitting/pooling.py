@@ -15,8 +15,9 @@ import pandas as pd
 
 from isoflop.errors import UserError
 from isoflop.fitting.noise import MOST_RESAMPLED
+from isoflop.fitting.result import Diagnostic
 from isoflop.fitting.runs import Ints, Runs, cells, combined, levels, means
-from isoflop.fitting.sources import Origin
+from isoflop.fitting.sources import RunTable
 from isoflop.laws.form import Floats
 from isoflop.tables.names import flag, listed, words
 
@@ -28,7 +29,7 @@ _PASSES = 6
 _LIKE_FOR_LIKE = (0.003, 0.0)
 _TUNED_APART = (0.005, 0.5)
 _NO_PARTNERS = (0.01, 0.7)
-_PERHAPS_SEEDS = (0.02, 0.7)  # a seed's luck is shared by all its runs too
+_PERHAPS_SEEDS = (0.02, 0.7)  # all the runs of one seed share an offset too
 _PERHAPS_SORTED = (0.02, 0.97)  # seeds that are listed by their loss
 
 _SEED = re.compile(r"seed|\b(?:rep|repeat|replica|replicate|repetition|trial|attempt|rerun)s?\d*\b")
@@ -55,20 +56,18 @@ class Pooled:
     surprise: float
 
 
-def several(origin: Origin, runs: Runs) -> Pooled | None:
+def find_series(table: RunTable, runs: Runs) -> Pooled | None:
     """The label that best tells series apart, if there are several. A study has one recipe and one corpus."""
-    if origin.study:
+    if table.study:
         return None
     length = np.zeros(runs.group.max() + 1)
     np.maximum.at(length, runs.group, runs.tokens)
     runs = _sample(runs)
     # A checkpoint's loss depends on how much of its schedule is still to come, so partners have one length.
-    cell, setting = combined(cells(runs), levels(length[runs.group], 0.1)), origin.settings[runs.index]
-    seed = pd.factorize(origin.text("seed")[runs.index], use_na_sentinel=False)[0]
-    seed *= seed.max() < len(runs) / 3  # seeds that few runs share give no series any luck
-    found = (
-        _judged(label, runs, cell, setting, seed) for label in _labels(origin, runs, combined(cell, setting, seed))
-    )
+    cell, setting = combined(cells(runs), levels(length[runs.group], 0.1)), table.settings[runs.index]
+    seed = pd.factorize(table.text("seed")[runs.index], use_na_sentinel=False)[0]
+    seed *= seed.max() < len(runs) / 3  # seeds that few runs share give no series an offset
+    found = (_judged(label, runs, cell, setting, seed) for label in _labels(table, runs, combined(cell, setting, seed)))
     return max(filter(None, found), key=_clarity, default=None)
 
 
@@ -78,9 +77,14 @@ def _clarity(pooled: Pooled) -> tuple[float, ...]:
     return bool(label.column), -label.values.nunique() * label.in_part, round(pooled.surprise, 3)
 
 
-def check_one_series(origin: Origin, runs: Runs) -> None:
-    if pooled := several(origin, runs):
-        raise UserError(_refusal(origin, pooled))
+def check_one_series(table: RunTable, runs: Runs) -> None:
+    if pooled := find_series(table, runs):
+        raise UserError(_refusal(table, pooled))
+
+
+def about_pooled(table: RunTable, runs: Runs) -> Iterator[Diagnostic]:
+    if pooled := find_series(table, runs):
+        yield Diagnostic("pooled_series", f"{_describe(pooled)} --keep-all pools them, so the law holds for none.")
 
 
 def _sample(runs: Runs) -> Runs:
@@ -93,9 +97,9 @@ def _sample(runs: Runs) -> Runs:
     return runs[np.sort(rng.permutation(chosen)[:MOST_RESAMPLED])]
 
 
-def _labels(origin: Origin, runs: Runs, repeat: Ints) -> Iterator[Label]:
+def _labels(table: RunTable, runs: Runs, repeat: Ints) -> Iterator[Label]:
     """Every column that was not read, the runs' names, and the words in them. Text comes first."""
-    frame, theirs = origin.table.frame.iloc[runs.index], origin.table.columns
+    frame, theirs = table.frame.iloc[runs.index], table.columns
     ours = {"params", "tokens", "flops", "loss", *theirs} - {"run", "job", "role"}
     for name in sorted(
         (name for name in map(str, frame) if name not in ours), key=lambda n: frame[n].dtype.kind != "O"
@@ -210,7 +214,7 @@ def _effect(runs: Runs, level: Ints, stratum: Ints | None, terms: Floats) -> tup
         if len(kept) == len(rows):
             break
     rank = round(float(np.sum(solver * effects.T)))
-    # Checkpoints of one run share its luck, so they count once.
+    # Checkpoints of one run share its noise, so they count once.
     freedom = min(freedom, _count(runs.group[rows], level[rows]) - 1) - rank
     if rank < 1 or freedom < 2 or loss @ loss < 1e-12:
         return 0, 0, 0
@@ -246,7 +250,7 @@ def _surprise(share: float, rank: int, freedom: int) -> float:
     return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b) - b * math.log(rest) - math.log(integral + 1e-300)
 
 
-def warning(pooled: Pooled) -> str:
+def _describe(pooled: Pooled) -> str:
     apart = f"whose losses differ by {math.expm1(pooled.gap):.1%} at the same size and tokens"
     if not pooled.label.column:
         return f"The rows repeat in blocks, {apart}: they are several series, and no column tells them apart."
@@ -254,21 +258,21 @@ def warning(pooled: Pooled) -> str:
     return f"{pooled.label.column!r} marks {len(values)} series ({listed(sorted(values), 8)}), {apart}."
 
 
-def _refusal(origin: Origin, pooled: Pooled) -> str:
+def _refusal(table: RunTable, pooled: Pooled) -> str:
     column, values = pooled.label.column, sorted(pooled.label.values.unique())
     if not column:
         return (
-            f"{warning(pooled)} Add one that does, then fit one series with --where or rank them with `isoflop "
+            f"{_describe(pooled)} Add one that does, then fit one series with --where or rank them with `isoflop "
             "compare --by`. If they are seeds, add a seed column. --keep-all pools them."
         )
     pair = f" {flag('where', column, ','.join(values[:2]))}" if len(values) > 2 or pooled.label.in_part else ""
-    source = "TABLE" if origin.table.source == "a DataFrame" else shlex.quote(origin.table.source)
+    source = "TABLE" if table.source == "a DataFrame" else shlex.quote(table.source)
     others = (
         f"If it is a setting that you tuned, {flag('column', 'tuned', column)} keeps its best; "
         f"if it is a seed, add {flag('column', 'seed', column)}. "
     )
     return (
-        f"{warning(pooled)} One law cannot describe them. Keep your other options, and either\n"
+        f"{_describe(pooled)} One law cannot describe them. Keep your other options, and either\n"
         f"  fit one: {flag('where', column, values[0])}\n"
         f"  or rank two with `compare --by`: isoflop compare {source} --by {shlex.quote(column)}{pair}\n"
         f"{others * (not pooled.label.in_part)}`fit --keep-all` pools them."

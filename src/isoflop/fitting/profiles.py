@@ -5,13 +5,14 @@ NumPy only, so that a planner can call it between rounds.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from isoflop.fitting.noise import PowerLaw, power_law
-from isoflop.fitting.runs import levels, means
+from isoflop.fitting.noise import power_law
+from isoflop.fitting.result import Exponents
+from isoflop.fitting.runs import Runs, as_6nd, levels, means
 from isoflop.laws.form import Floats, floats
 
 NEAR = 3.0  # a true curve is lopsided, so a parabola through sizes further than this from the best one is biased
@@ -88,13 +89,26 @@ def budget_minima(
     return minima
 
 
-def optimal_size(minima: dict[float, Minimum]) -> PowerLaw | None:
+def optimal_size(minima: dict[float, Minimum]) -> Exponents | None:
     """N* as a power of the budget, through the bracketed minima. None if they are fewer than two, or too close."""
     found = {budget: minimum for budget, minimum in minima.items() if minimum.bracketed}
     if len(found) < 2 or max(found) < 1.5 * min(found):
         return None
     sizes = floats([minimum.params for minimum in found.values()])
     return power_law(floats(list(found)), sizes, floats([minimum.log_sd or 0 for minimum in found.values()]))
+
+
+def with_budgets(runs: Runs) -> Runs:
+    """Keep the table's own budgets if several runs share them, else find those that stand out. FLOPs become 6ND."""
+    counted, runs = runs.flops, replace(runs, flops=as_6nd(runs.flops, 6 * runs.params * runs.tokens))
+    stated = np.isfinite(runs.budget) & (runs.budget > 0)
+    if stated.any():
+        level = levels(runs.budget[stated], 0.01)
+        if np.bincount(level).max() > 1:
+            budget = np.full(len(runs), np.nan)
+            budget[stated] = np.array([float(f"{mean:.6g}") for mean in means(level, runs.budget[stated])])[level]
+            return replace(runs, budget=budget)
+    return replace(runs, budget=find_budgets(counted, runs.params))
 
 
 def find_budgets(flops: Floats, params: Floats) -> Floats:

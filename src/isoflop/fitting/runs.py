@@ -1,13 +1,15 @@
 """The runs that a fit sees, as plain arrays."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isoflop.laws.form import Floats
 
+T = TypeVar("T")
 Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
@@ -46,6 +48,11 @@ class Runs:
     def compute_6nd(self) -> Floats:
         """As laws count it. A budget is the round number for that, unless the table counts FLOPs in another way."""
         return as_6nd(self.compute, 6 * self.params * self.tokens)
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The least and the greatest `compute_6nd`."""
+        return float(self.compute_6nd.min()), float(self.compute_6nd.max())
 
     def spent(self, budget: float, params: float) -> float:
         """6ND for a model of this size at one of the budgets, going by the runs there."""
@@ -107,13 +114,13 @@ def means(label: Ints, values: Floats) -> Floats:
     return np.bincount(label, values) / np.bincount(label)
 
 
-def records(**columns: NDArray[Any]) -> list[dict[str, Any]]:
-    """Columns as the rows of a JSON list, with null for what is not a finite number."""
+def records(make: Callable[..., T], /, **columns: NDArray[Any]) -> tuple[T, ...]:
+    """Turn columns into one record for each row, with None for what is not a finite number."""
     lists = [
         (np.where(np.isfinite(column), column, np.array(None)) if column.dtype.kind == "f" else column).tolist()
         for column in columns.values()
     ]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+    return tuple(make(**dict(zip(columns, row, strict=True))) for row in zip(*lists, strict=True))
 
 
 def cells(runs: Runs) -> Ints:

@@ -19,14 +19,14 @@ Model = Callable[[Floats], tuple[Floats, Floats]]
 _BLOCK = 24_000  # residuals solved together: enough to hide Python's overhead, and few enough to stay in cache
 
 
-class Effort(NamedTuple):
+class StopRule(NamedTuple):
     tolerance: float
-    """Stop at this relative gain."""
+    """The relative gain below which the search stops."""
     steps: int
 
 
-EXACT = Effort(1e-10, 400)
-ROUGH = Effort(1e-5, 60)  # for a resample, which needs only to be well inside its own noise
+EXACT = StopRule(1e-10, 400)
+ROUGH = StopRule(1e-5, 60)  # for a resample, which needs only to be well inside its own noise
 
 
 def _no_prior(constants: Floats) -> tuple[Floats, Floats]:
@@ -63,7 +63,7 @@ def numerically(residuals: Callable[[Floats], Floats], free: Floats) -> Model:
 
 
 def minimise(
-    problem: Problem, starts: Floats, weights: Floats, effort: Effort, anchors: Floats | float = 0.0
+    problem: Problem, starts: Floats, weights: Floats, stop: StopRule, anchors: Floats | float = 0.0
 ) -> tuple[Floats, Floats]:
     """The best constants near each start, and their objectives. `weights` and `anchors` broadcast over the starts."""
     anchors = np.broadcast_to(anchors, problem.prior(starts)[0].shape)
@@ -71,12 +71,12 @@ def minimise(
     size = max(1, _BLOCK // weights.shape[1])
     blocks = [slice(first, first + size) for first in range(0, len(starts), size)]
     with np.errstate(all="ignore"):  # a wild trial step overflows, and is then refused like any other bad step
-        solved = [_descend(problem, starts[block], weights[block], anchors[block], effort) for block in blocks]
+        solved = [_descend(problem, starts[block], weights[block], anchors[block], stop) for block in blocks]
     return np.concatenate([found for found, _ in solved]), np.concatenate([objective for _, objective in solved])
 
 
 def _descend(
-    problem: Problem, starts: Floats, weights: Floats, anchors: Floats, effort: Effort
+    problem: Problem, starts: Floats, weights: Floats, anchors: Floats, stop: StopRule
 ) -> tuple[Floats, Floats]:
     def evaluate(constants: Floats) -> tuple[Floats, Floats, Floats]:
         residuals, slopes = problem.model(constants)
@@ -87,13 +87,13 @@ def _descend(
     objective, residuals, slopes = evaluate(constants)
     found, least = constants.copy(), objective.copy()
     live, mu = np.arange(len(starts)), np.ones(len(starts))
-    for _ in range(effort.steps):
+    for _ in range(stop.steps):
         step = _step(problem, constants, residuals, slopes, weights, anchors, mu)
         trial = np.clip(constants + step, problem.lower, problem.upper)
         tried, new_residuals, new_slopes = evaluate(trial)
         worse = ~(tried < objective)
         # A short step under heavy damping gains little too, without being near the optimum.
-        done = ((np.abs(objective - tried) <= effort.tolerance * objective + 1e-28) & (mu < 0.1)) | (mu > 1e7)
+        done = ((np.abs(objective - tried) <= stop.tolerance * objective + 1e-28) & (mu < 0.1)) | (mu > 1e7)
         trial[worse], tried[worse] = constants[worse], objective[worse]
         new_residuals[worse], new_slopes[worse] = residuals[worse], slopes[worse]
         constants, objective, residuals, slopes = trial, tried, new_residuals, new_slopes

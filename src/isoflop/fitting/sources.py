@@ -1,5 +1,6 @@
-"""A study or a table, as the runs that a fit starts from."""
+"""Reads a study or a table into the columns that a fit starts from."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,38 +13,45 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from isoflop.errors import UserError
-from isoflop.fitting.profiles import find_budgets
-from isoflop.fitting.runs import Ints, Runs, as_6nd, combined, levels, means
-from isoflop.fitting.screen import Excluded
-from isoflop.fitting.support import unexplained
+from isoflop.fitting.identifiability import unexplained
+from isoflop.fitting.runs import Ints, Runs, combined, levels
 from isoflop.laws.form import Floats
-from isoflop.tables.read import Table, read_table
+from isoflop.laws.law import NATS
+from isoflop.study.provenance import Provenance
+from isoflop.tables import filters
+from isoflop.tables.read import FILTERED, Dropped, Table, read_table
 
-Source = str | os.PathLike[str] | pd.DataFrame
-COUNTINGS = ("matmul", "total", "non-embedding")
+TableLike = str | os.PathLike[str] | pd.DataFrame
+"""A study's folder, a file of runs, wandb://ENTITY/PROJECT, or a DataFrame."""
+
+_OTHER_COUNTS = {"total": "params_total", "non-embedding": "params_non_embedding"}
+_STUDY_COLUMNS = (
+    *("params", "params_total", "params_non_embedding", "tokens", "unique_tokens", "flops", "budget"),
+    *("bits_per_byte", "run", "job", "status", "role", "seed", "lr", "batch_size", "experts"),
+)
 
 
-@dataclass(frozen=True)
-class Origin:
-    table: Table
+@dataclass(frozen=True, eq=False, repr=False)
+class RunTable(Table):
+    """A table of runs with its name, and with its study's provenance and folder if it is a study's."""
+
     name: str
-    study: Mapping[str, Any] | None = None
+    study: Provenance | None = None
     folder: Path | None = None
-    """The study's."""
 
     def column(self, name: str) -> Floats:
-        """NaN where the table has no such column, or no number in it."""
-        frame = self.table.frame
-        return (
-            pd.to_numeric(frame[name], errors="coerce").to_numpy(float)
-            if name in frame
-            else np.full(len(frame), np.nan)
-        )
+        """A column's numbers, with NaN where it has none or there is no such column."""
+        if name not in self.frame:
+            return np.full(len(self.frame), np.nan)
+        return pd.to_numeric(self.frame[name], errors="coerce").to_numpy(float)
 
     def text(self, name: str) -> NDArray[np.object_]:
-        frame = self.table.frame
-        values = frame[name].to_numpy(object) if name in frame else np.full(len(frame), None)
+        values = self.frame[name].to_numpy(object) if name in self.frame else np.full(len(self.frame), None)
         return np.where(pd.isna(values), np.array(None), values)
+
+    def identities(self, at: Ints) -> dict[str, NDArray[Any]]:
+        """The `row` in the source and the `run` name, for these positions."""
+        return {"row": self.frame.index.to_numpy()[at], "run": self.text("run")[at]}
 
     def labels(self, *names: str) -> Ints:
         """One number for each combination of these columns' values."""
@@ -52,101 +60,79 @@ class Origin:
     @cached_property
     def settings(self) -> Ints:
         """One number for each combination of what was tuned."""
-        return self.labels("lr", "batch_size", *["tuned"] * ("tuned" in self.table.columns))
+        return self.labels("lr", "batch_size", *["tuned"] * ("tuned" in self.columns))
 
-    @property
-    def reading(self) -> str | None:
-        """Which column became what. A study's columns are our own, and need no such account."""
-        return None if self.study else self.table.reading
+    def other_counts(self) -> dict[str, Floats]:
+        """N as each other way of counting gives it, with NaN where the table does not."""
+        return {counting: self.column(name) for counting, name in _OTHER_COUNTS.items()}
 
     def counting(self) -> str:
         if self.study:
             return "matmul"
-        for name, column in (("total", "params_total"), ("non-embedding", "params_non_embedding")):
-            if np.array_equal(self.column(column), self.column("params")):
-                return name
-        return "matmul" if "mfu_6nd" in self.table.frame else "as in the table"  # a copy of a study's runs.csv
+        same = (name for name, params in self.other_counts().items() if np.array_equal(params, self.column("params")))
+        return next(same, "matmul" if "mfu_6nd" in self.frame else "as in the table")  # a copy of a study's runs.csv
+
+    def runs(self) -> Runs:
+        """Every row as arrays, in an order that does not depend on the table's."""
+        params, tokens, loss, flops, budget = map(self.column, ("params", "tokens", "loss", "flops", "budget"))
+        unique = self.column("unique_tokens")
+        unique = np.where((unique > 0) & (unique < 0.99 * tokens), unique, tokens)
+        total, experts = _mixtures(self, params)
+        runs = Runs(np.arange(len(loss)), params, tokens, loss, flops, budget, unique, total, experts, _groups(self))
+        return runs[np.lexsort((loss, total, unique, tokens, params))]
 
 
-def read_source(
-    source: Source, columns: Mapping[str, str] | None, where: Mapping[str, str] | None, held_out: str | None
-) -> Origin:
+def read_runs(
+    source: TableLike,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, str] | None = None,
+    held_out: str | None = None,
+) -> RunTable:
     if held_out and "loss" in (columns or {}):
         raise UserError("--held-out and --column loss=NAME both choose the loss. Give one of them.")
+    if not isinstance(source, pd.DataFrame) and Path(source).expanduser().is_dir():
+        return _read_study(Path(source), columns or {}, where or {}, held_out)
     columns = {**(columns or {}), **({"loss": f"loss_{held_out}"} if held_out else {})}
     if isinstance(source, pd.DataFrame):
-        return Origin(read_table(source, columns, where), "table")
-    if not Path(source).expanduser().is_dir():
-        return Origin(read_table(os.fspath(source), columns, where), Path(source).stem)
+        return RunTable(**vars(read_table(source, columns, where)), name="table")
+    return RunTable(**vars(read_table(os.fspath(source), columns, where)), name=Path(source).stem)
 
+
+def _read_study(path: Path, columns: Mapping[str, str], where: Mapping[str, str], held_out: str | None) -> RunTable:
     from isoflop.study.folder import Study  # with its config schema, which a table does not need
 
-    study = Study.open(Path(source))
-    rows, provenance = study.rows(), study.provenance()
-    if not any(row["role"] == "sweep" and row["status"] == "done" for row in rows):
-        raise UserError(f"{source} has no finished sweep runs yet. See `isoflop status {source}`.")
-    sets = list(provenance["data"]["held_out"])
+    study = Study.open(path)
+    rows, provenance = pd.DataFrame(study.rows()), study.provenance()
+    if rows.empty or not ((rows["role"] == "sweep") & (rows["status"] == "done")).any():
+        raise UserError(f"{path} has no finished sweep runs yet. See `isoflop status {path}`.")
+    sets = provenance.data.held_out
     if held_out and held_out not in sets:
-        raise UserError(f"{source} has no held-out set {held_out!r}. It has {', '.join(sets)}.")
-    if held_out and len(sets) == 1:
-        del columns["loss"]
-    table = read_table(pd.DataFrame(rows), columns, where)
-    return Origin(replace(table, source=f"study {provenance['name']}"), provenance["name"], provenance, study.path)
+        raise UserError(f"{path} has no held-out set {held_out!r}. It has {', '.join(sets)}.")
+    loss = f"loss_{held_out}" if held_out and len(sets) > 1 else "loss"
+    # --column asks for the rows to be read in another way, with units and scales, as only the table reader can.
+    table = read_table(rows, {"loss": loss, **columns}, where) if columns else _study_table(rows, loss, where)
+    table = replace(table, source=f"study {provenance.name}")
+    return RunTable(**vars(table), name=provenance.name, study=provenance, folder=study.path)
 
 
-def usable_runs(origin: Origin, keep_all: bool) -> tuple[Runs, list[Excluded]]:
-    """The sweep runs with a finite loss, in an order that does not depend on the table's."""
-    params, tokens, flops, loss = map(origin.column, ("params", "tokens", "flops", "loss"))
-    role = origin.text("role")
-    other = (role == "tune") | (role == "check")
-    diverged = ~other & (~np.isfinite(loss) | ((origin.text("status") == "diverged") & (not keep_all)))
-    excluded = [Excluded(at, "role", f"a {role[at]} run, not a sweep run") for at in np.flatnonzero(other).tolist()]
-    excluded += [
-        Excluded(
-            at, "diverged", "diverged: " + ("its status says so" if np.isfinite(loss[at]) else "its loss is not finite")
-        )
-        for at in np.flatnonzero(diverged).tolist()
-    ]
-    if (other | diverged).all():
-        raise UserError(f"{origin.table.source} has no sweep run with a finite loss, so there is nothing to fit.")
-
-    unique = origin.column("unique_tokens")
-    unique = np.where((unique > 0) & (unique < 0.99 * tokens), unique, tokens)
-    total, experts = _mixtures(origin, params)
-    runs = Runs(
-        np.arange(len(loss)),
-        params,
-        tokens,
-        loss,
-        flops,
-        origin.column("budget"),
-        unique,
-        total,
-        experts,
-        _groups(origin),
-    )
-    order = np.lexsort((loss, total, unique, tokens, params))
-    runs = runs[order[~(other | diverged)[order]]]
-    return replace(runs, group=pd.factorize(runs.group)[0]), excluded
+def _study_table(rows: pd.DataFrame, loss: str, where: Mapping[str, str]) -> Table:
+    """Take a study's rows as they are. Their columns and units are our own, so nothing is guessed or checked."""
+    rows.index += 1
+    reasons = ("not finished: its status is '" + rows["status"] + "'").where(~rows["status"].isin(("done", "diverged")))
+    for key, value in reversed(list(where.items())):
+        reasons = reasons.where(filters.matches(rows, key, str(value)), f"{FILTERED} {key}={value}")
+    if reasons.notna().all():
+        raise UserError("No finished run passes every --where. Leave one of them out.")
+    frame = rows.assign(loss=rows[loss])[reasons.isna()].astype(dict.fromkeys(("params", "tokens", "loss"), float))
+    digest = hashlib.sha256(frame[["params", "tokens", "loss"]].to_numpy().tobytes()).hexdigest()[:12]
+    dropped = list(map(Dropped, reasons.dropna().index.tolist(), reasons.dropna()))
+    return Table(frame, dropped, [], "", digest, {name: name for name in _STUDY_COLUMNS} | {"loss": loss}, NATS, "")
 
 
-def with_budgets(runs: Runs) -> Runs:
-    """The table's own budgets if several runs share them, else those that stand out in its FLOPs, which become 6ND."""
-    counted, runs = runs.flops, replace(runs, flops=as_6nd(runs.flops, 6 * runs.params * runs.tokens))
-    stated = np.isfinite(runs.budget) & (runs.budget > 0)
-    if stated.any():
-        level = levels(runs.budget[stated], 0.01)
-        if np.bincount(level).max() > 1:
-            budget = np.full(len(runs), np.nan)
-            budget[stated] = np.array([float(f"{mean:.6g}") for mean in means(level, runs.budget[stated])])[level]
-            return replace(runs, budget=budget)
-    return replace(runs, budget=find_budgets(counted, runs.params))
-
-
-def _mixtures(origin: Origin, params: Floats) -> tuple[Floats, Floats]:
+def _mixtures(table: RunTable, params: Floats) -> tuple[Floats, Floats]:
     """Total parameters and experts. A dense model's total, which only adds an embedding, is not an expansion."""
-    total, experts = origin.column("params_total"), origin.column("experts")
-    named_active = "params_active" in origin.table.columns
+    total, experts = table.column("params_total"), table.column("experts")
+    named_active = "params_active" in table.columns
     if np.isfinite(experts).any():
         mixture = experts > 1
     else:
@@ -171,9 +157,9 @@ def _adds_embeddings(params: Floats, total: Floats) -> bool:
     return bool(-0.01 < np.polyfit(np.log(params), np.log(added), 1)[0] < 0.85 and unexplained(added, params) < 0.25)
 
 
-def _groups(origin: Origin) -> Ints:
+def _groups(table: RunTable) -> Ints:
     """By job, else by run, else each row alone. Names are reused, so a group never spans sizes."""
-    names = np.where(pd.isna(origin.text("job")), origin.text("run"), origin.text("job"))
+    names = np.where(pd.isna(table.text("job")), table.text("run"), table.text("job"))
     label = pd.factorize(names)[0]
     label = np.where(label < 0, label.max() + 1 + np.arange(len(label)), label)
-    return combined(label, levels(origin.column("params")))
+    return combined(label, levels(table.column("params")))

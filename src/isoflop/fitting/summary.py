@@ -1,167 +1,124 @@
-"""fit.json as the answer that a terminal shows."""
+"""The text that `isoflop fit` prints."""
 
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from isoflop.counts import format_count, format_factor, format_flops
-from isoflop.fitting.diagnostics import series_name
-from isoflop.laws.law import NATS, unit_of
+from isoflop.fitting.result import APPROACHES, Fit, series_name
+from isoflop.laws.law import NATS, counting_text
+from isoflop.laws.uncertainty import Interval
+from isoflop.text import bullets, paragraphs, plural, table, with_interval, wrap
 
-Document = Mapping[str, Any]
-
-_WIDTH = 100
 _MOST_LISTED = 8
-_COUNTED = {
-    "matmul": "N counts the blocks and the output head",
-    "total": "N counts all parameters",
-    "non-embedding": "N leaves out the embeddings",
-}
-_METHODS = {
-    "envelope": "1  envelope",
-    "isoflop": "2  isoFLOP minima",
-    "parametric": "3  parametric",
-    "forecast": "   forecast",
-}
+_INDENT = " " * 13
 
 
-def summary(document: Document) -> str:
-    """Plain text, safe to print as it is. Brackets hold 95% intervals."""
-    left_out = f", {len(document['excluded'])} left out" if document["excluded"] else ""
-    counted = _COUNTED.get(document["counting"], "N is counted as in the table")
-    title = f"{document['name']}: {document['run_count']} runs{left_out}. {counted}. Brackets are 95% intervals."
-    if (unit := unit_of(document)) != NATS:
-        title += f"\nLosses are in {unit}."
-    parts = (_budgets, _exponents, _laws, _backtest, _optima, _accuracy, _excluded, _warnings)
-    sections = [[title], *(list(part(document)) for part in parts)]
-    text = "\n\n".join("\n".join(section) for section in sections if section)
-    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
-
-
-def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    if rows:
-        yield title
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        for row in (header, *rows) if any(header) else rows:
-            yield "  " + "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-
-
-def _estimate(part: Document, name: str, digits: int = 3) -> str:
-    bounds = part["intervals"].get(name)
-    return f"{part[name]:.{digits}f}" + (f" [{bounds[0]:.{digits}f}, {bounds[1]:.{digits}f}]" if bounds else "")
-
-
-def _count(value: float, low: float, high: float) -> str:
-    return f"{format_count(value, 2)} [{format_count(low, 2)}, {format_count(high, 2)}]"
-
-
-def _budgets(document: Document) -> Iterator[str]:
-    rows = [
-        (
-            format_flops(one["budget"]) + series_name(one["series"]),
-            format_count(one["params"]),
-            format_count(one["tokens"]),
-            format_count(one["tokens"] / one["params"]),
-            f"{one['loss']:.4f}",
-            "" if one["bracketed"] else "not bracketed",
-        )
-        for one in document["profiles"]
-        if one["problem"] != "few sizes" or len(document["profiles"]) <= 24
+def summary(fit: Fit) -> str:
+    left_out = f", {len(fit.excluded):,} left out" if fit.excluded else ""
+    title = [
+        f"{fit.name}: {plural(fit.run_count, 'run')}{left_out}. Brackets are 95% intervals.",
+        f"{counting_text(fit.counting)}.",
+        *[f"Losses are in {fit.loss_unit}."] * (fit.loss_unit != NATS),
     ]
-    return _table("Best size at each budget", ("FLOPs", "params", "tokens", "tokens/param", "loss", ""), rows)
+    sections = (_budgets, _exponents, _laws, _backtest, _optima, _accuracy, _excluded)
+    warnings = bullets("Warnings", [*map(str, fit.warnings), *fit.notes])
+    return paragraphs(title, *(section(fit) for section in sections), warnings)
 
 
-def _exponents(document: Document) -> Iterator[str]:
-    rows = [
-        (label, _estimate(part, "a"), _estimate(part, "b")) if (part := document[name]) else (label, "no result", "")
-        for name, label in _METHODS.items()
-    ]
-    return _table("The best size grows as C^a, and its tokens as C^b", ("approach", "a", "b"), rows)
+def _fixed(value: float, interval: Interval | None, digits: int = 3) -> str:
+    return with_interval(value, interval, lambda number: f"{number:.{digits}f}")
 
 
-def _laws(document: Document) -> Iterator[str]:
-    if part := document["parametric"]:
-        yield f"Approach 3   {_formula(part)}"
-        names = ("E", "alpha", "beta", "rd_star", "rn_star", "expert_gain")
-        shown = [f"{name} {_estimate(part, name)}" for name in names if part.get(name) is not None]
-        yield from (" " * 13 + ", ".join(shown[first : first + 3]) for first in range(0, len(shown), 3))
-    if part := document["forecast"]:
-        yield f"Forecast     {_formula(part['form'])}"
-    if part := document["one_variable"]:
-        letter = "N" if part["variable"] == "params" else "D"
-        yield f"Along these runs only   L = {part['E']:.4g} + {part['coefficient']:.4g}/{letter}^{part['exponent']:.3f}"
-        yield "  " + ", ".join(
-            f"{name} {_estimate(part, name)}" for name in ("E", "exponent", "expert_gain") if name in part
-        )
+def _count(value: float, interval: Interval) -> str:
+    return with_interval(value, interval, lambda number: format_count(number, 2))
 
 
-def _formula(form: Document) -> str:
-    size, data = ("N'" if form.get("rn_star") or form.get("expert_gain") else "N"), "D'" if form.get("rd_star") else "D"
-    terms = f"{form['A']:.4g}/{size}^{form['alpha']:.3f} + {form['B']:.4g}/{data}^{form['beta']:.3f}"
-    return f"L = {form['E']:.4g} + " + (terms if form.get("k", 1) == 1 else f"({terms})^{form['k']:.3f}")
-
-
-def _backtest(document: Document) -> Iterator[str]:
-    rows = [
+def _budgets(fit: Fit) -> list[str]:
+    rows = (
         (
-            format_factor(test["distance"]),
-            str(test["fitted_runs"]),
-            f"{test['error']:.2%}",
-            f"{test['parametric_error']:.2%}",
-            f"{round(test['covered'] * test['held_out_runs'])} of {test['held_out_runs']}",
-            f"{_count(size['predicted'], size['low'], size['high'])}, was {format_count(size['measured'], 2)}"
-            if (size := test["optimum"])
+            format_flops(one.budget) + series_name(one.series),
+            *map(format_count, (one.params, one.tokens, one.tokens / one.params)),
+            f"{one.loss:.4f}",
+            "" if one.bracketed else "not bracketed",
+        )
+        for one in fit.profiles
+        if one.problem != "few sizes" or len(fit.profiles) <= 24
+    )
+    return table(rows, ("FLOPs", "params", "tokens", "tokens/param", "loss"), "Best size at each budget")
+
+
+def _exponents(fit: Fit) -> list[str]:
+    rows = (
+        (label, _fixed(one.a, one.intervals.get("a")), _fixed(one.b, one.intervals.get("b")))
+        if (one := fit.approaches.get(name))
+        else (label, "no result")
+        for name, label in APPROACHES.items()
+    )
+    return table(rows, ("approach", "a", "b"), "The best size grows as C^a, and its tokens as C^b")
+
+
+def _constants(owner: object, intervals: Mapping[str, Interval], *unlisted: str) -> Iterator[str]:
+    shown = [f"{name} {_fixed(getattr(owner, name), ends)}" for name, ends in intervals.items() if name not in unlisted]
+    return (_INDENT + ", ".join(shown[first : first + 3]) for first in range(0, len(shown), 3))
+
+
+def _laws(fit: Fit) -> Iterator[str]:
+    if fit.parametric:
+        yield f"Approach 3   {fit.parametric.form.formula()}"
+        yield from _constants(fit.parametric.form, fit.parametric.intervals, "A", "B", "a", "b")
+    if fit.forecast:
+        yield f"Forecast     {fit.law.form.formula()}"
+        yield from wrap(" ".join(fit.law.form.definitions()), _INDENT, _INDENT)
+    if fit.one_variable:
+        yield f"Along these runs only   {fit.one_variable.formula()}"
+        yield from _constants(fit.one_variable, fit.one_variable.intervals, "coefficient")
+
+
+def _backtest(fit: Fit) -> list[str]:
+    tests = fit.law.backtest if fit.forecast else ()
+    rows = (
+        (
+            format_factor(test.distance),
+            str(test.fitted_runs),
+            f"{test.error:.2%}",
+            f"{test.parametric_error:.2%}",
+            f"{test.inside} of {test.held_out_runs}",
+            f"{_count(size.predicted, (size.low, size.high))}, was {format_count(size.measured, 2)}"
+            if (size := test.optimum)
             else "",
         )
-        for test in (document["forecast"] or {}).get("backtest", ())
-    ]
-    header = (
-        "distance",
-        "fitted runs",
-        "error",
-        "Approach 3's",
-        "in interval",
-        "best size" * any(row[-1] for row in rows),
+        for test in tests
     )
-    return _table("Back-test: the largest runs, forecast from the smaller ones", header, rows)
+    sized = "best size" * any(test.optimum for test in tests)
+    header = ("extrapolation", "fitted runs", "error", "Approach 3's", "in interval", sized)
+    return table(rows, header, "Back-test: the largest runs, forecast from the smaller ones")
 
 
-def _optima(document: Document) -> Iterator[str]:
-    forecast = document["forecast"] or {}
-    rows = [
+def _optima(fit: Fit) -> list[str]:
+    """List the budgets beyond the runs only, since the table of measured minima answers for the largest run."""
+    rows = (
         (
-            format_flops(one["flops"]),
-            format_factor(one["distance"]) + ", untested" * (one["distance"] > 1.001 * forecast["tested_distance"]),
-            _count(one["params"], *one["intervals"]["params"]),
-            _count(one["tokens"], *one["intervals"]["tokens"]),
-            _estimate(one, "loss", 2 if one["intervals"]["loss"][1] - one["loss"] > 0.05 else 3),
+            format_flops(one.flops),
+            format_factor(one.distance) + ", untested" * (not fit.law.is_tested(one.distance)),
+            _count(one.params, one.intervals["params"]),
+            _count(one.tokens, one.intervals["tokens"]),
+            _fixed(one.loss, one.intervals["loss"], 2 if one.intervals["loss"][1] - one.loss > 0.05 else 3),
         )
-        for one in forecast.get("optima", ())
-    ]
-    return _table("Forecast of the best run", ("FLOPs", "distance", "params", "tokens", "loss"), rows)
+        for one in fit.optima[1:]
+    )
+    return table(rows, ("FLOPs", "extrapolation", "params", "tokens", "loss"), "Forecast of the best run")
 
 
-def _accuracy(document: Document) -> Iterator[str]:
-    rows = [
-        (name, *(f"{curve[key]:.3f}" for key in ("chance", "ceiling", "midpoint", "error")))
-        for name, curve in document["accuracy"].items()
-    ]
-    return _table("Accuracy from loss", ("benchmark", "floor", "ceiling", "loss at half way", "error"), rows)
+def _accuracy(fit: Fit) -> list[str]:
+    rows = (
+        (name, *(f"{value:.3f}" for value in (curve.chance, curve.ceiling, curve.midpoint, curve.error)))
+        for name, curve in fit.accuracy.items()
+    )
+    return table(rows, ("benchmark", "floor", "ceiling", "loss at half way", "error"), "Accuracy from loss")
 
 
-def _excluded(document: Document) -> Iterator[str]:
-    listed = sorted(document["excluded"], key=lambda entry: entry["kind"] not in ("diverged", "outlier", "starved"))
-    shown = [entry for entry in listed if entry["kind"] not in ("untuned", "role")][:_MOST_LISTED]
-    rows = [(str(entry["run"] or f"row {entry['row']}"), entry["reason"]) for entry in shown]
-    yield from _table("Left out", ("", ""), rows)
-    if shown and len(listed) > len(shown):
-        yield f"  and {len(listed) - len(shown)} more, under `excluded` in fit.json or --json"
-
-
-def _warnings(document: Document) -> Iterator[str]:
-    if lines := [*document["warnings"], *document["notes"]]:
-        yield "Diagnostics"
-        yield from (
-            textwrap.fill(line, _WIDTH, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
-            for line in lines
-        )
+def _excluded(fit: Fit) -> Iterator[str]:
+    notable = (run for run in fit.excluded if run.kind not in ("untuned", "role"))
+    shown = sorted(notable, key=lambda run: run.kind == "unusable")[:_MOST_LISTED]
+    yield from table(((run.run or f"row {run.row}", run.reason) for run in shown), title="Left out")
+    if shown and len(fit.excluded) > len(shown):
+        yield f"  and {len(fit.excluded) - len(shown):,} more, under `excluded` in fit.json or --json"

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from isoflop.fitting.identifiability import GREATEST_EXPONENT, LEAST_EXPONENT, shows_expert_gain
 from isoflop.fitting.noise import resampling_weights
 from isoflop.fitting.runs import Runs
 from isoflop.fitting.solver import EXACT, ROUGH, Model, Problem, minimise, numerically
-from isoflop.fitting.support import GREATEST_EXPONENT, LEAST_EXPONENT, shows_expert_gain
-from isoflop.laws.form import Floats, Form
+from isoflop.laws.form import DECAYS, Floats, Form
 
 E, U, V, P, Q, K, GAIN, LOG_RD, LOG_RN = range(9)
-GREATEST_DECAY = 1000
+_GREATEST_DECAY = 1000
 _LOWER = np.array([0, -15, -15, LEAST_EXPONENT, LEAST_EXPONENT, 0.2, -1, -3, -3])
-_UPPER = np.array([np.inf, 15, 15, GREATEST_EXPONENT, GREATEST_EXPONENT, 3, 1, *[math.log(GREATEST_DECAY)] * 2])
+_UPPER = np.array([np.inf, 15, 15, GREATEST_EXPONENT, GREATEST_EXPONENT, 3, 1, *[math.log(_GREATEST_DECAY)] * 2])
 FIRST_GUESS = np.array([0, 0, 0, 0, 0, 1, 0, math.log(15), math.log(5)])
 _EXPONENTS = np.geomspace(0.04, 1.6, 12)
 _STARTS = 4
@@ -32,7 +32,7 @@ DELTA = 1e-3  # the width of the Huber band in Hoffmann et al.
 class Surface:
     runs: Runs
     tied: bool = False
-    """q follows p."""
+    """Whether q is held equal to p."""
 
     @cached_property
     def centre(self) -> tuple[float, float]:
@@ -72,6 +72,10 @@ class Surface:
     def form(self, constants: Floats) -> Form:
         fields = {name: float(value) for name, value in self._fields(constants).items()}
         return Form(**fields, expansion=self.expansion)
+
+    def unbounded(self, form: Form) -> dict[str, Any]:
+        """Map to None each decay that ran to its upper bound, since the runs then show no limit at all."""
+        return {name: None for name in DECAYS if (getattr(form, name) or 0) > 0.99 * _GREATEST_DECAY}
 
     def holding(self, base: Form) -> dict[int, float]:
         """The constants that make the dense, single-epoch part equal to `base`."""

@@ -2,12 +2,11 @@
 
 Without constraints the answers are closed forms. With them, the searches rely on one fact: the logarithm of
 L - E is convex in (log N, log D) for every form, so each has one crossing and needs no starting guess.
-All functions broadcast, also over the forms of a `stack`, and give infinity where there is no answer.
+All functions broadcast, also over the forms of a `form.stack`, and give infinity where there is no answer.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -123,21 +122,6 @@ def efficient_sizes(
 
     smallest, largest = flops / lifetime_flops(1, _least(past_the_end), serve_tokens)
     return float(smallest), float(largest)
-
-
-class _Stack(Form):
-    """A form whose constants are arrays."""
-
-    @property
-    def G(self) -> Any:
-        return np.exp(self._log_dense_g - self.b * self.expert_gain * np.log(self.expansion))
-
-
-def stack(forms: Sequence[Form]) -> Form:
-    """Many forms as one, so that a search solves them all in one pass."""
-    names = [name for name, value in vars(forms[0]).items() if value is not None]
-    constants: dict[str, Any] = {name: floats([getattr(form, name) for form in forms]) for name in names}
-    return _Stack(**constants)
 
 
 def _reducible(form: Form, params: ArrayLike, tokens: ArrayLike, unique_tokens: float | None = None) -> Floats:

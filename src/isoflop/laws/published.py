@@ -47,3 +47,9 @@ PUBLISHED = {
         source="Muennighoff et al., arXiv 2305.16264, with repeated data",
     ),
 }
+
+
+def for_repeats(law: Law) -> Law:
+    """The law for a run of more than one epoch: itself if it models repeats, or else with the published decays."""
+    published = PUBLISHED["muennighoff"].form
+    return law if law.form.models_repeats else law.with_forms(lambda form: form.with_repeats_of(published))

@@ -1,7 +1,6 @@
 """The figure of a comparison, and its files."""
 
 import json
-from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,11 @@ from matplotlib.figure import Figure
 
 from isoflop.comparing import gap
 from isoflop.comparing.result import Comparison
-from isoflop.comparing.summary import headline
 from isoflop.counts import format_flops
 from isoflop.errors import UserError
 from isoflop.files import write_atomic
 from isoflop.fitting.runs import Ints
+from isoflop.laws.uncertainty import central_interval
 from isoflop.reporting.figures import style
 
 _COLOURS = {"a": style.BLUE, "b": style.VERMILION, "cannot tell": style.INK}
@@ -51,7 +50,7 @@ def _figure(found: Comparison) -> Figure:
             along_compute.axvspan(found.shared[1], limits[1], color=style.BEYOND, zorder=0)
     if found.held_out:
         _held_out(axes[2], found)
-    figure.suptitle(headline(found), x=0.01, ha="left", fontweight="bold")
+    figure.suptitle(found.headline, x=0.01, ha="left", fontweight="bold")
     return figure
 
 
@@ -59,7 +58,8 @@ def _frontiers(axes: Axes, found: Comparison, shown: Ints) -> None:
     bounds = []
     for key, side, marker, line in (("a", found.a, "o", "-"), ("b", found.b, "^", "--")):
         flops, runs, colour = side.frontier.flops[shown], side.runs.thinned(1000), _COLOURS[key]
-        low, middle, high = np.exp(np.quantile(side.frontier.log_loss[:, shown], [0.025, 0.5, 0.975], axis=0))
+        losses = np.exp(side.frontier.log_loss[:, shown])
+        middle, (low, high) = np.median(losses, axis=0), central_interval(losses)
         axes.scatter(6 * runs.params * runs.tokens, runs.loss, s=14, marker=marker, color=colour, alpha=0.5, lw=0)
         axes.fill_between(flops, low, high, color=colour, alpha=0.15, linewidth=0)
         axes.plot(flops, middle, line, color=colour, label=f"{key.upper()}: {style.shortened(side.name, 32)}")
@@ -71,7 +71,7 @@ def _frontiers(axes: Axes, found: Comparison, shown: Ints) -> None:
 
 def _multiplier(axes: Axes, found: Comparison, shown: Ints) -> None:
     a, b, answer = found.a.frontier, found.b.frontier, found.multiplier
-    middle, low, high = np.array([astuple(gap.estimate(gap.multipliers(a, b, at))) for at in shown]).T
+    middle, low, high = np.array([gap.estimate(gap.multipliers(a, b, at)) for at in shown]).T
     axes.axhline(1, color=style.GREY, linewidth=1)
     axes.fill_between(a.flops[shown], low, high, color=style.GREY, alpha=0.2, linewidth=0)
     axes.plot(a.flops[shown], middle, color=style.INK)
@@ -93,4 +93,4 @@ def _held_out(axes: Axes, found: Comparison) -> None:
     axes.set_yticks(range(len(found.held_out)), [style.shortened(name) for name in found.held_out])
     axes.set(ylim=(len(found.held_out) - 0.5, -0.5), xlabel=_MULTIPLIER)
     axes.set_title(f"Each held-out set, at {format_flops(found.flops)} FLOPs", loc="left", fontsize="medium")
-    style.log_x(axes, style.padded([1, *(end for one in found.held_out.values() for end in astuple(one))]))
+    style.log_x(axes, style.padded([1, *(end for one in found.held_out.values() for end in one)]))

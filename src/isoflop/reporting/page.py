@@ -1,23 +1,26 @@
-"""report.html from the evidence and its figures. The template escapes every value, so names stay text."""
+"""report.html from the contents and its figures. The template escapes every value, so names stay text."""
 
 import base64
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from isoflop.counts import format_count, format_duration, format_factor, format_flops
-from isoflop.fitting.diagnostics import series_name
+from isoflop.fitting.result import APPROACHES, ExcludedRun, FittedRun, series_name
 from isoflop.reporting import verdict
-from isoflop.reporting.evidence import Evidence
+from isoflop.reporting.contents import Contents
 from isoflop.reporting.figures.training import MOST_CURVES
-from isoflop.reporting.provenance import provenance
+from isoflop.reporting.provenance import provenance, scope
+from isoflop.text import plural
 
 MOST_ROWS = 5000
 
 
-def page(evidence: Evidence, images: Mapping[str, bytes], stamp: str) -> str:
+def page(contents: Contents, images: Mapping[str, bytes]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("isoflop.reporting"),
         autoescape=True,
@@ -32,38 +35,45 @@ def page(evidence: Evidence, images: Mapping[str, bytes], stamp: str) -> str:
         duration=format_duration,
         kind=series_name,
         fixed=lambda value, digits=3: f"{value:.{digits}f}",
-        figures=lambda value: f"{value:.4g}" if 1e-3 < value < 1e4 or not value else format_flops(value, 4),
         percent="{:.1%}".format,
+        plural=plural,
+        powers=_powers,
     )
-    findings = verdict.findings(evidence)
-    header, rows = run_table(evidence)
+    findings = verdict.findings(contents)
+    header, rows = run_table(contents)
     return environment.get_template("report.html").render(
-        evidence=evidence,
-        fit=evidence.fit,
-        law=evidence.law,
-        stamp=stamp,
+        contents=contents,
+        fit=contents.fit,
+        law=contents.law,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
         findings=findings,
         verdict=verdict.verdict(findings),
-        steps=list(verdict.next_steps(evidence)),
-        rounds=evidence.study.rounds() if evidence.study else [],
-        failures=evidence.study.failures() if evidence.study else {},
+        steps=list(verdict.next_steps(contents)),
+        rounds=contents.study.rounds() if contents.study else [],
+        failures=contents.study.failures() if contents.study else {},
         most_curves=MOST_CURVES,
         header=header,
         rows=rows[:MOST_ROWS],
         unlisted=max(len(rows) - MOST_ROWS, 0),
-        provenance=list(provenance(evidence)),
+        approaches=APPROACHES,
+        scope=scope(contents),
+        provenance=list(provenance(contents)),
     )
 
 
-def run_table(evidence: Evidence) -> tuple[list[str], list[list[str]]]:
+def _powers(formula: str) -> Markup:
+    """Typeset the exponents of a formula."""
+    return Markup(re.sub(r"\^(-?\d+\.\d+)", r"<sup>\1</sup>", escape(formula)))
+
+
+def run_table(contents: Contents) -> tuple[list[str], list[list[str]]]:
     """Every run, fitted or not, without the columns that say nothing."""
-    fitted, excluded = evidence.fit.get("runs", []), evidence.fit.get("excluded", [])
-    runs = sorted([*fitted, *excluded], key=lambda run: run["row"])
-    if evidence.study:
+    listed: list[FittedRun | ExcludedRun] = [*contents.fit.runs, *contents.fit.excluded] if contents.fit else []
+    runs = sorted((run._asdict() for run in listed), key=lambda run: run["row"])
+    if contents.study:
         by_id = {run["run"]: run for run in runs}
-        runs = [by_id.get(row["run"], {}) | row for row in evidence.rows]
-        for run, (_, _, result) in zip(runs, evidence.states, strict=True):
+        runs = [by_id.get(row["run"], {}) | row for row in contents.rows]
+        for run, (_, _, result) in zip(runs, contents.states, strict=True):
             run["reason"] = result and (result.reason or run.get("reason"))
     cells = [_cells(run) for run in runs]
     header = [name for name in (cells[0] if cells else ()) if any(row[name] for row in cells)]
@@ -86,7 +96,7 @@ def _cells(run: Mapping[str, Any]) -> dict[str, str]:
         "D": shown("tokens", format_count),
         "Loss": shown("loss", "{:.4f}".format),
         "Against the law": f"{loss / predicted - 1:+.2%}" if loss and predicted else "",
-        "Width × layers": f"{run['width']} × {run['layers']}" if "width" in run else "",
+        "Layers × width": f"{run['layers']} × {run['width']}" if "width" in run else "",
         "Experts": shown("experts", format_count, mixture),
         "Total N": shown("params_total", format_count, mixture),
         "Unique D": shown("unique_tokens", format_count, (run.get("unique_tokens") or math.inf) < (run["tokens"] or 0)),

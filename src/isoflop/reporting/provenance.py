@@ -8,48 +8,58 @@ from pathlib import Path
 from isoflop import __version__
 from isoflop.counts import format_count, format_flops
 from isoflop.data.overlap import WINDOW_BYTES, read_overlap
-from isoflop.reporting.evidence import Document, Evidence
+from isoflop.laws.law import NATS, counting_text
+from isoflop.reporting.contents import Contents
 from isoflop.study.folder import Study
+from isoflop.study.provenance import Provenance, Section
 from isoflop.study.records import Execution
 from isoflop.study.table import with_lossless
-
-COUNTED = {
-    "matmul": "the blocks and the output head, without the input embedding",
-    "total": "all parameters",
-    "non-embedding": "all parameters but the embeddings",
-}
+from isoflop.text import plural
 
 Line = tuple[str, str]
 
 
-def provenance(evidence: Evidence) -> Iterator[Line]:
-    fit = evidence.fit
-    if study := evidence.study.provenance() if evidence.study else fit["study"]:
-        yield from _study(study)
-    else:
-        yield "Table", fit["source"] if "://" in fit["source"] else Path(fit["source"]).name
-        yield (
-            "Columns",
-            ", ".join(ours if ours == its else f"{ours} from {its}" for ours, its in fit["columns"].items()),
+def scope(contents: Contents) -> str:
+    """Say what the loss measures: on which text, with which tokenizer, and in which unit."""
+    if study := contents.provenance:
+        data, column = study.data, contents.fit.columns["loss"] if contents.fit else "loss"
+        held_out = next((name for name in data.held_out if column == f"loss_{name}"), next(iter(data.held_out)))
+        text = "held-out text" + ("" if held_out == data.name else f" of {held_out}")
+        return (
+            f"Corpus: {data.name}. Tokenizer: {data.tokenizer}, with a vocabulary of {data.vocab_size:,}. "
+            f"Loss: {contents.loss_unit}, on {text}."
         )
-    if evidence.study:
-        yield from _execution(evidence)
+    assert contents.fit
+    unit = f"taken to be in {NATS}" if contents.loss_unit == NATS else f"in {contents.loss_unit}"
+    column = contents.fit.columns.get("loss") or f"ln({contents.fit.columns['perplexity']})"
+    return f"The table does not name its corpus or tokenizer. Loss: its column {column}, {unit}."
+
+
+def provenance(contents: Contents) -> Iterator[Line]:
+    fit = contents.fit
+    if contents.provenance:
+        yield from _study(contents.provenance)
+    elif fit:
+        yield "Table", fit.source if "://" in fit.source else Path(fit.source).name
+        yield "Columns", ", ".join(ours if ours == its else f"{ours} from {its}" for ours, its in fit.columns.items())
+    if contents.study:
+        yield from _execution(contents)
     if fit:
-        yield "N counts", COUNTED.get(fit["counting"], "whatever the table counts")
-        yield "Fit", f"{fit['run_count']:,} runs, digest {fit['digest']}; {_settings(fit['options'])}"
+        yield "Parameters", counting_text(fit.counting)
+        yield "Fit", f"{plural(fit.run_count, 'run')}, digest {fit.digest}; {_settings(fit.options)}"
     yield "Report", f"isoflop {__version__}"
 
 
-def _study(study: Document) -> Iterator[Line]:
-    data = study["data"]
-    yield "Study", f"{study['name']} (id {study['uid']})"
-    corpus = f", about {format_count(data['corpus_tokens'])} tokens" if data["corpus_tokens"] else ""
-    yield "Data", f"{data['name']} (id {data['id']}){corpus}"
-    vocabulary = f"{data['vocab_size']:,} tokens, {data['bytes_per_token']:.2f} bytes per token"
-    yield "Tokenizer", f"{data['tokenizer']} (id {data['tokenizer_id']}), {vocabulary}"
-    yield "Held-out sets", ", ".join(f"{name} (id {held})" for name, held in data["held_out"].items())
-    yield "Model", _settings(study["model"])
-    yield "Recipe", _settings(study["recipe"])
+def _study(study: Provenance) -> Iterator[Line]:
+    data = study.data
+    yield "Study", f"{study.name} (id {study.uid})"
+    corpus = f", about {format_count(data.corpus_tokens)} tokens" if data.corpus_tokens else ""
+    yield "Data", f"{data.name} (id {data.id}){corpus}"
+    vocabulary = f"{data.vocab_size:,} tokens, {data.bytes_per_token:.2f} bytes per token"
+    yield "Tokenizer", f"{data.tokenizer} (id {data.tokenizer_id}), {vocabulary}"
+    yield "Held-out sets", ", ".join(f"{name} (id {held})" for name, held in data.held_out.items())
+    yield "Model", _settings(study.model)
+    yield "Recipe", _settings(study.recipe)
 
 
 def _text(study: Study) -> Iterator[Line]:
@@ -72,10 +82,10 @@ def _text(study: Study) -> Iterator[Line]:
         yield "Bits per byte", "none, since the tokenizer loses text"
 
 
-def _execution(evidence: Evidence) -> Iterator[Line]:
-    assert evidence.study
-    yield from _text(evidence.study)
-    if not (results := [result for _, result in evidence.results]):
+def _execution(contents: Contents) -> Iterator[Line]:
+    assert contents.study
+    yield from _text(contents.study)
+    if not (results := [result for _, result in contents.results]):
         return
     executions = [result.execution for result in results]
     by_device = {name: [one for one in executions if one.device == name] for name in {one.device for one in executions}}
@@ -84,7 +94,7 @@ def _execution(evidence: Evidence) -> Iterator[Line]:
         yield "Slower steps", f"{count} of {len(results)} runs trained {fallback.summary}"
     versions = dict.fromkeys(f"{name} {at}" for result in results for name, at in result.execution.versions.items())
     yield "Trained with", ", ".join(versions)
-    yield "Dates", f"begun {evidence.study.identity.created}, last run finished {max(r.finished for r in results)}"
+    yield "Dates", f"begun {contents.study.identity.created}, last run finished {max(r.finished for r in results)}"
 
 
 def _peak(executions: Sequence[Execution]) -> str:
@@ -94,7 +104,7 @@ def _peak(executions: Sequence[Execution]) -> str:
     return f"a peak of {' to '.join(ends)} FLOP/s, {source}"
 
 
-def _settings(settings: Document) -> str:
+def _settings(settings: Section) -> str:
     return ", ".join(f"{name}={_value(value)}" for name, value in settings.items())
 
 
@@ -104,7 +114,7 @@ def _value(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
 
 
-def _rule(rule: Document) -> str:
+def _rule(rule: Section) -> str:
     size = "N" if rule["at_params"] == 1 else f"(N/{format_count(rule['at_params'])})"
     bases = {"params": size, "width": "width", "tokens": "D", "flops": "C"}
     return " × ".join(

@@ -15,8 +15,10 @@ from isoflop.config.schema import Config
 from isoflop.data.manifest import Manifest
 from isoflop.errors import UserError
 from isoflop.files import publish, read_if_sound, write_atomic, write_csv
+from isoflop.laws.uncertainty import CheckRun
 from isoflop.planning.runs import Run
 from isoflop.study import claims, table
+from isoflop.study.provenance import DataProvenance, Provenance
 from isoflop.study.records import FORMAT, Failure, Identity, Point, Progress, Result, Round, Status
 
 T = TypeVar("T")
@@ -246,37 +248,31 @@ class Study:
     def write_table(self) -> None:
         write_csv(self.path / "runs.csv", table.columns(self.manifest), self.rows())
 
-    def provenance(self) -> dict[str, Any]:
-        """What a law fitted to this study holds for."""
-        manifest = self.manifest
-        return {
-            "name": self.identity.name,
-            "uid": self.identity.uid,
-            "data": {
-                "id": manifest.id,
-                "name": manifest.name,
-                "tokenizer": manifest.tokenizer,
-                "tokenizer_id": manifest.tokenizer_id,
-                "vocab_size": manifest.vocab_size,
-                "bytes_per_token": manifest.bytes_per_token,
-                "corpus_tokens": table.fresh_tokens(manifest),
-                "held_out": {name: held.id for name, held in manifest.held_out.items()},
-                "config": self.request().get("config", {}).get("data"),
-            },
-            "model": to_plain(self.identity.model),
-            "recipe": to_plain(self.identity.recipe),
-            "train": self.request().get("config", {}).get("train"),
-            "checks": [
-                {
-                    "run": run.id,
-                    "params": run.params,
-                    "tokens": run.tokens,
-                    "flops": run.flops,
-                    "unique_tokens": table.unique_tokens(manifest, run),
-                    "params_total": run.shape.params_total if run.shape.experts else None,
-                    "loss": result.loss if result.status == "done" else None,
-                }
-                for run in self.runs()
-                if run.role == "check" and (result := self.result(run))
-            ],
-        }
+    def provenance(self) -> Provenance:
+        manifest, config = self.manifest, self.request().get("config", {})
+        data = DataProvenance(
+            id=manifest.id,
+            name=manifest.name,
+            tokenizer=manifest.tokenizer,
+            tokenizer_id=manifest.tokenizer_id,
+            vocab_size=manifest.vocab_size,
+            bytes_per_token=manifest.bytes_per_token,
+            corpus_tokens=table.fresh_tokens(manifest),
+            held_out={name: held.id for name, held in manifest.held_out.items()},
+            config=config.get("data"),
+        )
+        checks = tuple(
+            CheckRun(
+                run=run.id,
+                params=run.params,
+                tokens=run.tokens,
+                flops=run.flops,
+                unique_tokens=table.unique_tokens(manifest, run),
+                params_total=run.shape.params_total if run.shape.experts else None,
+                loss=result.loss if result.status == "done" else None,
+            )
+            for run in self.runs()
+            if run.role == "check" and (result := self.result(run))
+        )
+        model, recipe = to_plain(self.identity.model), to_plain(self.identity.recipe)
+        return Provenance(self.identity.name, self.identity.uid, data, model, recipe, config.get("train"), checks)

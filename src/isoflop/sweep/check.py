@@ -7,8 +7,7 @@ from isoflop.config.compose import overridden
 from isoflop.config.sweep import Size, SweepConfig
 from isoflop.counts import format_count, format_factor, format_flops
 from isoflop.errors import UserError
-from isoflop.fitting.refit import refit
-from isoflop.laws.load import law_from_document
+from isoflop.fitting.fit import refit
 from isoflop.planning.grid import grid
 from isoflop.planning.ladder import nearest_shape
 from isoflop.study.checks import Check, checks
@@ -41,7 +40,7 @@ def check_goal(study: Study, flops: float, seed: int | None, overrides: Sequence
                 f"The study already reaches {format_flops(top)} FLOPs, so {format_flops(flops)} is no forecast. "
                 f"Try --flops {format_flops(4 * top)}."
             )
-        best = float(law_from_document(refit(study.path)).form.optimum(flops)[0])
+        best = float(refit(study.path).law.form.optimum(flops)[0])
         shape = nearest_shape(stored.model, study.manifest.vocab_size, best)
     sweep = SweepConfig(budgets=(flops,), sizes=(Size(width=shape.width, layers=shape.layers),), seeds=(seed,))
     goal = Goal(kind="check", config=dataclasses.replace(stored, sweep=sweep))
@@ -58,7 +57,7 @@ def next_round(course: Course, earlier: Sequence[Round]) -> Round | None:
     config, manifest = course.config, course.study.manifest
     (planned,) = grid(config, manifest.id, manifest.vocab_size)
     run = dataclasses.replace(planned, role="check")
-    law = law_from_document(refit(course.study.path))
+    law = refit(course.study.path).law
     repeats = (unique_tokens(manifest, run), run.shape.params_total if run.shape.experts else None)
     low, high = law.loss_interval(run.params, run.tokens, *repeats)
     forecast = {

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from isoflop.counts import format_flops
 from isoflop.errors import UserError
-from isoflop.fitting.refit import refit
-from isoflop.fitting.summary import summary
+from isoflop.fitting.fit import refit
+from isoflop.fitting.result import Fit
 from isoflop.reporting.report import report
 from isoflop.reporting.status import Status, summarise
 from isoflop.reporting.terminal import headline
@@ -33,7 +32,7 @@ class Conclusion:
     path: Path
     ending: Ending
     status: Status
-    fit: dict[str, Any] | None
+    fit: Fit | None
     """What fit.json holds, if the runs could be fitted."""
     text: str
     recipe: Path | None = None
@@ -84,7 +83,7 @@ class _Outputs:
     """What has been written, and is to be said, so far."""
 
     parts: list[str] = field(default_factory=list)
-    fit: dict[str, Any] | None = None
+    fit: Fit | None = None
     recipe: Path | None = None
     failed: bool = False
 
@@ -106,7 +105,7 @@ def _write_outputs(course: Course, ending: Ending, outputs: _Outputs) -> None:
     else:
         with _optional("fit", outputs):
             outputs.fit = refit(study.path)
-            outputs.parts.append(summary(outputs.fit))
+            outputs.parts.append(str(outputs.fit))
     with _optional("report", outputs):
         report(study.path)
 
@@ -122,12 +121,12 @@ def _optional(what: str, outputs: _Outputs) -> Iterator[None]:
         outputs.parts.append(f"No {what}: {error}")
 
 
-def _files(study: Study, fit: dict[str, Any] | None) -> Iterator[str]:
+def _files(study: Study, fit: Fit | None) -> Iterator[str]:
     here = Path.cwd()
     folder = study.path.relative_to(here) if study.path.is_relative_to(here) else study.path
     names = [name for name in ("report.html", "figures", "runs.csv", "fit.json") if (study.path / name).exists()]
     if names:
         yield f"In {folder}: {', '.join(names)}"
-    if fit and fit["forecast"]:
-        flops = study.config().sweep.target or float(f"{fit['forecast']['optima'][1]['flops']:.0e}")
+    if fit and fit.optima:
+        flops = study.config().sweep.target or float(f"{fit.optima[1].flops:.0e}")
         yield f"Next: isoflop advise {shlex.quote(str(folder))} --flops {format_flops(flops)}"

@@ -142,10 +142,10 @@ class Mirror:
             self._close(run_id, status, version)
 
     def _log_fit(self) -> None:
-        run_id, fit = self._prefix + "fit", fit_run.read(self._study)
-        if fit and self._ledger.entries.get(run_id) != (version := self._version(fit.digest)):
+        run_id, fit = self._prefix + "fit", fit_run.version(self._study)
+        if fit and self._ledger.entries.get(run_id) != (version := self._version(fit)):
             logged = self._begin(run_id, f"fit {self._study.identity.name}", "fit", content.study_config(self._study))
-            fit_run.log(logged, self._study, fit)
+            fit_run.log(logged, self._study)
             self._close(run_id, "done", version)
 
     def _begin(self, run_id: str, name: str, job_type: str, config: dict[str, Any]) -> wandb.Run:

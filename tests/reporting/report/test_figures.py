@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from matplotlib.text import Text
 
 from isoflop.fitting.fit import fit_document
-from isoflop.reporting.evidence import of_fit, of_study
+from isoflop.reporting.contents import of_fit, of_study
 from isoflop.reporting.figures import minima, style, surface, training
 from isoflop.reporting.figures.gallery import drawings
 from isoflop.study.folder import Study
@@ -43,12 +43,12 @@ def faults(figure, monkeypatch):
 @pytest.mark.parametrize("source", ["eventful", "chinchilla_isoflop", "datablations_182"])
 def test_no_text_is_clipped_or_overlaps(source, request, tmp_path, monkeypatch):
     if source == "eventful":
-        evidence = of_study(Study.open(request.getfixturevalue("eventful")))
+        contents = of_study(Study.open(request.getfixturevalue("eventful")))
     else:
         fit_document(request.getfixturevalue("tables") / f"{source}.csv", out=tmp_path)
-        evidence = of_fit(tmp_path)
+        contents = of_fit(tmp_path)
     with style.styled():
-        found = {name: faults(figure, monkeypatch) for name, draw in drawings().items() if (figure := draw(evidence))}
+        found = {name: faults(figure, monkeypatch) for name, draw in drawings().items() if (figure := draw(contents))}
     assert len(found) >= 9
     assert not {name: texts for name, texts in found.items() if texts}
 

@@ -2,8 +2,6 @@ import base64
 import json
 import math
 import re
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
@@ -61,17 +59,6 @@ def test_the_page_holds_the_very_figures_that_are_saved(kit, reported):
     assert str(reported) not in (reported / "report.html").read_text(encoding="utf-8")
 
 
-def test_with_nothing_new_nothing_is_drawn_or_imported(copied):
-    page = report(copied.path)
-    written = page.stat().st_mtime_ns
-    fit_document(copied.path)  # as every `isoflop run` does
-    copied.save_request(copied.config(), "plan")
-    code = "import sys; from isoflop.reporting.report import report; report(sys.argv[1]); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code, copied.path], capture_output=True, text=True, check=True)
-    assert not {"matplotlib", "torch", "jinja2"} & set(modules.stdout.split())
-    assert page.stat().st_mtime_ns == written
-
-
 def test_a_deleted_figure_is_drawn_again_the_same(copied, reported):
     (copied.path / "figures/mfu.pdf").unlink()
     report(copied.path)
@@ -126,7 +113,7 @@ def test_a_study_with_no_finished_run(kit, tmp_path):
 def test_the_answer_is_for_the_study_s_target(kit, tmp_path, undrawn):
     page = kit.read(report(kit.finished(tmp_path / "study", ["sweep.target=1e24"]).path))
     assert answer(page)[0] == 1e24
-    assert "beyond the tested distance" in page.text("trust")
+    assert "beyond the back-tested range" in page.text("trust")
     assert "too wide to act on" in page.text("trust")
 
 
@@ -226,7 +213,7 @@ def test_approaches_that_disagree_are_flagged(kit, tmp_path, undrawn):
         for size in (math.sqrt(flops / 6 / 36) * 1.5**step for step in range(-3, 4))
     ]
     fit_document(pd.DataFrame(rows), out=tmp_path)
-    assert "do not conflict" in kit.read(report(tmp_path)).text("trust")
+    assert "The approaches agree" in kit.read(report(tmp_path)).text("trust")
     fit_document(pd.DataFrame(rows), out=tmp_path, alpha=0.25, beta=0.6)
     assert "The approaches disagree" in kit.read(report(tmp_path)).text("trust")
 

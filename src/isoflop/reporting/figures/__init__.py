@@ -1,1 +1,1 @@
-"""The figures of a report. Each is one function, from the evidence to a Matplotlib figure or None."""
+"""The figures of a report. Each is one function, from the contents to a Matplotlib figure or None."""

@@ -1,6 +1,7 @@
 """The forecast against compute: the best size, its tokens and its loss, and how the forecast fared when tested."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,56 +9,58 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from isoflop.counts import format_count
+from isoflop.fitting.result import APPROACHES
 from isoflop.laws.allocation import ratio_rule
-from isoflop.laws.form import Floats, floats
-from isoflop.laws.law import Z95
-from isoflop.reporting.evidence import Document, Evidence
+from isoflop.laws.form import Z95, Floats, floats
+from isoflop.laws.uncertainty import LossTest
+from isoflop.reporting.contents import Contents
 from isoflop.reporting.figures import style
 
-_APPROACHES = {
-    "envelope": ("1: envelope", style.GREEN, (0, (1, 1.2))),
-    "isoflop": ("2: minima", style.VERMILION, (0, (5, 1.5, 1, 1.5))),
-    "parametric": ("3: parametric", style.PURPLE, (0, (8, 2))),
+_LINES = {
+    "envelope": (style.GREEN, (0, (1, 1.2))),
+    "isoflop": (style.VERMILION, (0, (5, 1.5, 1, 1.5))),
+    "parametric": (style.PURPLE, (0, (8, 2))),
 }
 _MOST_TESTED = 24
 _CHECK: dict[str, Any] = {"marker": "D", "ms": 6.5, "ls": "", "mec": style.INK, "mfc": style.ORANGE, "zorder": 6}
 
 
-def optimal_params(evidence: Evidence) -> Figure | None:
-    return _allocation(evidence, "params", "Best size, N*")
+def optimal_params(contents: Contents) -> Figure | None:
+    return _allocation(contents, "params", "Best size, N*")
 
 
-def optimal_tokens(evidence: Evidence) -> Figure | None:
-    return _allocation(evidence, "tokens", "Its training tokens, D*")
+def optimal_tokens(contents: Contents) -> Figure | None:
+    return _allocation(contents, "tokens", "Its training tokens, D*")
 
 
-def _allocation(evidence: Evidence, name: str, label: str) -> Figure | None:
-    parts = {key: part for key in _APPROACHES if (part := evidence.fit.get(key))}
-    if not evidence.runs or not (parts or evidence.law):
+def _allocation(contents: Contents, name: str, label: str) -> Figure | None:
+    fit = contents.fit
+    parts = {key: part for key, part in fit.approaches.items() if key in _LINES} if fit else {}
+    if not (parts or contents.law):
         return None
 
     def shown(flops: Any, params: Any) -> Floats:
         return floats(params) if name == "params" else floats(flops) / 6 / floats(params)
 
     figure, axes = style.panel(style.FLOPS, label)
-    ends = _compute_axis(axes, evidence)
-    drawn = [*_forecast(axes, evidence, name)] if evidence.law else []
+    ends = _compute_axis(axes, contents)
+    drawn = [*_forecast(axes, contents, name)] if contents.law else []
     for key, part in parts.items():
-        title, colour, dashes = _APPROACHES[key]
-        line = shown(ends, part["coefficient"] * ends ** part["a"])
-        exponent = f"a = {part['a']:.2f}" if name == "params" else f"b = {part['b']:.2f}"
-        axes.plot(ends, line, color=colour, ls=dashes, lw=1.5, label=f"{title}, {exponent}")
+        colour, dashes = _LINES[key]
+        line = shown(ends, part.coefficient * ends**part.a)
+        exponent = f"a = {part.a:.2f}" if name == "params" else f"b = {part.b:.2f}"
+        axes.plot(ends, line, color=colour, ls=dashes, lw=1.5, label=f"{APPROACHES[key]}, {exponent}")
         drawn += [*line]
     rule = shown(ends, [ratio_rule(flops, 20)[0] for flops in ends])
     axes.plot(ends, rule, color=style.GREY, lw=1, label="20 tokens per parameter")
-    if found := [one for family in evidence.families[:1] for one in family.profiles if one["bracketed"]]:
-        budgets, values = floats([one["budget"] for one in found]), floats([one[name] for one in found])
-        reach = np.exp([Z95 * min(one["log_sd"] or 0, 10) for one in found])
+    if found := [one for series in contents.curves[:1] for one in series.profiles if one.bracketed]:
+        budgets, values = floats([one.budget for one in found]), floats([getattr(one, name) for one in found])
+        reach = np.exp([Z95 * min(one.log_sd or 0, 10) for one in found])
         axes.vlines(budgets, values / reach, values * reach, color=style.INK, lw=1, zorder=4)
         axes.plot(budgets, values, "*", ms=9, color=style.INK, zorder=5, label="Measured minimum")
         drawn += [*values]
-    elif points := [point for point in parts.get("envelope", {}).get("points", ()) if point["used"]]:
-        flops, values = floats([(point["flops"], point[name]) for point in points]).T
+    elif fit and fit.envelope and (points := [point for point in fit.envelope.points if point.used]):
+        flops, values = floats([(point.flops, getattr(point, name)) for point in points]).T
         axes.plot(flops, values, "o", ms=3.5, color=style.INK, zorder=5, label="Run on the envelope")
         drawn += [*values]
     style.log_y(axes, style.padded([*drawn, *rule], 0.07))
@@ -65,11 +68,11 @@ def _allocation(evidence: Evidence, name: str, label: str) -> Figure | None:
     return figure
 
 
-def _compute_axis(axes: Axes, evidence: Evidence) -> Floats:
+def _compute_axis(axes: Axes, contents: Contents) -> Floats:
     """Shades the compute beyond the runs, and returns the axis's ends."""
-    assert evidence.runs
-    low, top = evidence.runs.flops.min(), evidence.runs.flops.max()
-    ends = floats([low, evidence.optima[-1].flops if evidence.law else 30 * top])
+    flops = floats(contents.law.span.flops if contents.law else contents.runs.flops if contents.runs else ())
+    low, top = flops.min(), flops.max()
+    ends = floats([low, contents.optima[-1].flops if contents.law else 30 * top])
     style.log_x(axes, (ends[0] / (ends[1] / ends[0]) ** 0.03, ends[1]))
     axes.axvspan(top, ends[1], color=style.BEYOND, lw=0, zorder=0)
     for text, side, offset in (("measured", "right", -5), ("extrapolated", "left", 5)):
@@ -79,9 +82,9 @@ def _compute_axis(axes: Axes, evidence: Evidence) -> Floats:
     return ends
 
 
-def _forecast(axes: Axes, evidence: Evidence, name: str) -> Floats:
+def _forecast(axes: Axes, contents: Contents, name: str) -> Floats:
     """Draws the forecast with its band, and returns the values that the axes should hold."""
-    optima = evidence.optima
+    optima = contents.optima
     flops, distance, values = floats([(one.flops, one.distance, getattr(one, name)) for one in optima]).T
     low, high = floats([one.intervals[name] for one in optima]).T
     axes.fill_between(flops, low, high, color=style.BLUE, alpha=0.16, lw=0)
@@ -90,43 +93,43 @@ def _forecast(axes: Axes, evidence: Evidence, name: str) -> Floats:
     return np.concatenate([np.maximum(low, values / 30), np.minimum(high, values * 30)])
 
 
-def frontier(evidence: Evidence) -> Figure | None:
-    runs, law = evidence.runs, evidence.law
-    if not runs or not law:
+def frontier(contents: Contents) -> Figure | None:
+    runs, law = contents.runs, contents.law
+    if not law:
         return None
-    figure, axes = style.panel(style.FLOPS, evidence.loss_label)
-    ends = _compute_axis(axes, evidence)
-    band = _forecast(axes, evidence, "loss")
-    axes.scatter(runs.flops, runs.loss, style.dot_area(len(runs)) / 2, style.INK, alpha=0.45, lw=0, label="Run")
+    figure, axes = style.panel(style.FLOPS, contents.loss_label)
+    ends = _compute_axis(axes, contents)
+    band = _forecast(axes, contents, "loss")
+    if runs:
+        axes.scatter(runs.flops, runs.loss, style.dot_area(len(runs)) / 2, style.INK, alpha=0.45, lw=0, label="Run")
     axes.axhline(law.form.E, color=style.BLUE, lw=1.2, ls=":", label=f"Its floor, E = {law.form.E:.2f}")
-    if part := evidence.fit["parametric"]:
-        title, colour, dashes = _APPROACHES["parametric"]
-        flops = np.geomspace(ends[0], ends[1], 40)
-        loss = evidence.parametric.loss(*evidence.parametric.optimum(flops))
-        axes.plot(flops, loss, color=colour, ls=dashes, lw=1.5, label=f"{title}, E = {part['E']:.2f}")
-    if checked := [(check.run.flops, check.loss) for check in evidence.checks if check.loss]:
+    if contents.fit and contents.fit.parametric:
+        form, (colour, dashes) = contents.fit.parametric_law.form, _LINES["parametric"]
+        flops, label = np.geomspace(ends[0], ends[1], 40), f"{APPROACHES['parametric']}, E = {form.E:.2f}"
+        axes.plot(flops, form.loss(*form.optimum(flops)), color=colour, ls=dashes, lw=1.5, label=label)
+    if checked := [(check.run.flops, check.loss) for check in contents.checks if check.loss]:
         axes.plot(*np.transpose(checked), label="Checked forecast", **_CHECK)
-    top = max(band.max(), min(runs.loss.max(), 1.25 * band.max()), *(loss for _, loss in checked))
+    top = max(band.max(), min(runs.loss.max() if runs else 0, 1.25 * band.max()), *(loss for _, loss in checked))
     margin = 0.05 * (top - law.form.E)
     axes.set_ylim(min(law.form.E, band.min()) - margin, top + margin)
     style.legend(axes)
     return figure
 
 
-def backtest(evidence: Evidence) -> Figure | None:
+def backtest(contents: Contents) -> Figure | None:
     """One group of runs for each distance, from the smallest model to the largest; then the checked forecasts."""
-    tests = evidence.law.backtest if evidence.law else ()
-    groups = [(format_count(test["distance"], 2) + "×", _some(test["points"])) for test in tests]
-    if checked := [vars(check) for check in evidence.checks if check.loss]:
-        groups.append(("checks", [*checked]))
+    tests = contents.law.backtest if contents.law else ()
+    groups = [(format_count(test.distance, 2) + "×", _some(test.points)) for test in tests]
+    if checked := [(one.loss, one.low, one.high, one.predicted) for one in contents.checks if one.loss]:
+        groups.append(("checks", checked))
     if not groups:
         return None
     figure, axes = style.panel(
-        "Distance: compute over that of the largest run fitted", "Measured loss, against its forecast"
+        "Extrapolation: compute over that of the largest run fitted", "Measured loss, against its forecast"
     )
     x = np.concatenate([at + np.linspace(-0.45, 0.45, len(points) + 2)[1:-1] for at, (_, points) in enumerate(groups)])
-    ratios = [[one[key] / one["predicted"] for key in ("loss", "low", "high")] for _, some in groups for one in some]
-    loss, low, high = floats(ratios).T - 1
+    values = floats([one for _, some in groups for one in some]).T
+    loss, low, high = values[:3] / values[3] - 1
     slots = len(groups) * max(len(points) for _, points in groups)
     inside, size = (low <= loss) & (loss <= high), math.sqrt(style.dot_area(6 * len(x)))
     axes.axhline(0, color=style.GREY, lw=1)
@@ -141,7 +144,6 @@ def backtest(evidence: Evidence) -> Figure | None:
     return figure
 
 
-def _some(points: list[Document]) -> list[Document]:
-    return sorted(points, key=lambda point: (point["params"], point["tokens"]))[
-        :: math.ceil(len(points) / _MOST_TESTED)
-    ]
+def _some(points: Sequence[LossTest]) -> list[tuple[float, float, float, float]]:
+    shown = sorted(points, key=lambda point: (point.params, point.tokens))[:: math.ceil(len(points) / _MOST_TESTED)]
+    return [(point.loss, point.low, point.high, point.predicted) for point in shown]

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from isoflop.counts import format_count, format_flops
 from isoflop.laws.form import floats
+from isoflop.text import printable
 
 # Okabe and Ito's palette, which stays apart under every kind of colour blindness. Markers and dashes differ too.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
@@ -76,8 +77,18 @@ def styled() -> Iterator[None]:
         yield
 
 
+class _Figure(Figure):
+    """A figure that Jupyter shows, though pyplot does not know of it."""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, float]]:
+        png = io.BytesIO()
+        with styled():
+            self.savefig(png, format="png")
+        return png.getvalue(), {"width": 100 * self.get_figwidth()}
+
+
 def panel(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
-    figure = Figure(layout="constrained", dpi=_DPI)
+    figure = _Figure(layout="constrained", dpi=_DPI)
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
 
 
@@ -156,7 +167,7 @@ def legend(axes: Axes, columns: int = 2, first: Sequence[Any] = ()) -> None:
 
 def shortened(name: str, most: int = 24) -> str:
     """A user's name for something, fit for a legend, which hides labels that start with an underscore."""
-    name = "".join(letter if letter.isprintable() else " " for letter in name).replace("_", " ")
+    name = printable(name).replace("_", " ")
     return name if len(name) <= most else name[: most - 1] + "…"
 
 

@@ -13,16 +13,16 @@ from isoflop.counts import format_count
 from isoflop.laws.allocation import cheapest_for_loss, lifetime_flops, smallest_size, tokens_for_loss
 from isoflop.laws.form import Floats
 from isoflop.laws.law import Law
-from isoflop.reporting.evidence import Evidence
+from isoflop.reporting.contents import Contents
 from isoflop.reporting.figures import style
 
 
-def contours(evidence: Evidence) -> Figure | None:
-    runs, law = evidence.runs, evidence.law
+def contours(contents: Contents) -> Figure | None:
+    runs, law = contents.runs, contents.law
     if not runs or not law:
         return None
     figure, axes = style.panel(style.PARAMS, style.TOKENS)
-    answer = evidence.answer
+    answer = contents.answer
     limits = style.padded([*runs.params, answer.params], 0.1), style.padded([*runs.tokens, answer.tokens], 0.1)
     style.log_x(axes, limits[0])
     style.log_y(axes, limits[1])
@@ -32,7 +32,7 @@ def contours(evidence: Evidence) -> Figure | None:
     colours: dict[str, Any] = {"cmap": style.RAMP.reversed(), "norm": Normalize(steps[0], steps[-1])}
     axes.grid(False)
     axes.contour(params, tokens, loss, steps, linewidths=1, zorder=1, **colours)
-    bar = figure.colorbar(ScalarMappable(**colours), ax=axes, label=evidence.loss_label, aspect=28, pad=0.02)
+    bar = figure.colorbar(ScalarMappable(**colours), ax=axes, label=contents.loss_label, aspect=28, pad=0.02)
     bar.ax.spines["outline"].set_visible(False)
 
     _measured_range(axes, law)
@@ -61,8 +61,8 @@ def _measured_range(axes: Axes, law: Law) -> None:
     axes.plot(params[inside], tokens[inside], color=style.INK, lw=1.7, label="Best run for its compute")
 
 
-def residuals(evidence: Evidence) -> Figure | None:
-    runs, law = evidence.runs, evidence.law
+def residuals(contents: Contents) -> Figure | None:
+    runs, law = contents.runs, contents.law
     if not runs or not law:
         return None
     figure, axes = style.panel("Tokens per parameter, D/N", "Measured loss, against the law")
@@ -86,33 +86,33 @@ def residuals(evidence: Evidence) -> Figure | None:
     return figure
 
 
-def one_variable(evidence: Evidence) -> Figure | None:
+def one_variable(contents: Contents) -> Figure | None:
     """For runs that lie on one line, and so give a law in N or in D but not in both."""
-    runs, law = evidence.runs, evidence.fit.get("one_variable")
+    runs, law = contents.runs, contents.fit.one_variable if contents.fit else None
     if not runs or not law:
         return None
     label, x = style.TOKENS, runs.tokens
-    if law["variable"] == "params":
-        gain = law.get("expert_gain", 0)
+    if law.variable == "params":
+        gain = law.expert_gain
         label, x = (
             f"Active N × (total / active)^{gain:.2f}" if gain else style.PARAMS,
             runs.params * runs.expansion**gain,
         )
-    figure, axes = style.panel(label, evidence.loss_label)
+    figure, axes = style.panel(label, contents.loss_label)
     grid = np.geomspace(x.min(), x.max(), 60)
-    axes.plot(grid, law["E"] + law["coefficient"] / grid ** law["exponent"], color=style.BLUE, lw=2.2, label="Law")
+    axes.plot(grid, law.E + law.coefficient / grid**law.exponent, color=style.BLUE, lw=2.2, label="Law")
     axes.scatter(x, runs.loss, style.dot_area(len(runs)), style.INK, alpha=0.5, lw=0, zorder=3, label="Run")
     style.log_x(axes, style.padded(x))
     style.legend(axes)
     return figure
 
 
-def lifetime(evidence: Evidence) -> Figure | None:
+def lifetime(contents: Contents) -> Figure | None:
     """Every model here reaches the answer's loss: the smaller, by training for longer."""
-    if not (law := evidence.law):
+    if not (law := contents.law):
         return None
     figure, axes = style.panel(style.PARAMS, "FLOPs to train and to serve")
-    answer = evidence.answer
+    answer = contents.answer
     served = [0.0, *(float(f"{times * answer.tokens:.0e}") for times in (3, 30, 300))]
     best = [tuple(map(float, cheapest_for_loss(law.form, answer.loss, tokens))) for tokens in served]
     sizes = np.geomspace(max(best[-1][0] / 2, smallest_size(law.form, answer.loss) / 1.1), 4 * answer.params, 240)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from isoflop.counts import format_duration
 from isoflop.fitting.runs import Runs, combined, levels
 from isoflop.laws.form import Floats, floats
-from isoflop.reporting.evidence import Evidence
+from isoflop.reporting.contents import Contents
 from isoflop.reporting.figures import style
 from isoflop.study.records import PHASES
 
@@ -28,29 +28,29 @@ Curve = tuple[float, Floats, Floats]
 """A model's size, and its loss against compute."""
 
 
-def learning_curves(evidence: Evidence) -> Figure | None:
-    runs = evidence.runs
-    curves = _logged(evidence) if evidence.study else _joined(runs) if runs else []
+def learning_curves(contents: Contents) -> Figure | None:
+    runs = contents.runs
+    curves = _logged(contents) if contents.study else _joined(runs) if runs else []
     if not curves:
         return None
-    figure, axes = style.panel(style.FLOPS, "Loss (nats per token)" if evidence.study else evidence.loss_label)
+    figure, axes = style.panel(style.FLOPS, "Loss (nats per token)" if contents.study else contents.loss_label)
     sizes = floats([size for size, _, _ in curves])
     scale = style.colour_scale(axes, [*sizes, *(runs.params if runs else ())], style.PARAMS)
     lines = [np.column_stack(curve[1:]) for curve in curves]
     axes.add_collection(LineCollection(lines, colors=scale.to_rgba(sizes), linewidths=0.9, alpha=0.75))
-    axes.plot([], [], color=style.GREY, lw=1, label="Training loss" if evidence.study else "One model")
-    if runs and (evidence.study or len(runs) < 1000):
-        label = "Final held-out loss" if evidence.study else "Run"
+    axes.plot([], [], color=style.GREY, lw=1, label="Training loss" if contents.study else "One model")
+    if runs and (contents.study or len(runs) < 1000):
+        label = "Final held-out loss" if contents.study else "Run"
         colours = scale.to_rgba(runs.params)
         axes.scatter(
             runs.flops, runs.loss, style.dot_area(len(runs)) * 0.7, colours, edgecolors="white", lw=0.4, zorder=3
         )
         axes.plot([], [], "o", ms=4, color=style.GREY, label=label)
-    if envelope := evidence.fit.get("envelope"):
-        points = floats([(point["flops"], point["loss"]) for point in envelope["points"]])
+    if contents.fit and (envelope := contents.fit.envelope):
+        points = floats([(point.flops, point.loss) for point in envelope.points])
         axes.plot(*points.T, color=style.VERMILION, lw=1.8, marker="s", ms=3.5, zorder=4, label="Envelope")
 
-    _frame(axes, np.concatenate(lines), runs, logged=bool(evidence.study))
+    _frame(axes, np.concatenate(lines), runs, logged=bool(contents.study))
     style.legend(axes, 3)
     return figure
 
@@ -69,12 +69,12 @@ def _frame(axes: Axes, points: Floats, runs: Runs | None, logged: bool) -> None:
     style.log_x(axes, style.padded([first, flops.max(), *(runs.flops if runs else ())], 0.03))
 
 
-def _logged(evidence: Evidence) -> list[Curve]:
-    assert evidence.study
-    begun = [run for run, state, _ in evidence.states if run.role != "tune" and state != "queued"]
+def _logged(contents: Contents) -> list[Curve]:
+    assert contents.study
+    begun = [run for run, state, _ in contents.states if run.role != "tune" and state != "queued"]
     curves = []
     for run in begun[:: math.ceil(len(begun) / MOST_CURVES) or 1]:
-        points = [(point.tokens, point.loss) for point in evidence.study.curve(run)]
+        points = [(point.tokens, point.loss) for point in contents.study.curve(run)]
         if len(points) > 1:
             tokens, loss = floats(points).T
             curves.append((float(run.params), 6.0 * run.params * tokens, _smoothed(tokens, loss)))
@@ -101,8 +101,8 @@ def _joined(runs: Runs) -> list[Curve]:
     ]
 
 
-def held_out(evidence: Evidence) -> Figure | None:
-    best = evidence.best_by_set
+def held_out(contents: Contents) -> Figure | None:
+    best = contents.best_by_set
     if len(best) < 2:
         return None
     figure, axes = style.panel(style.FLOPS, "Least loss at each budget (nats per token)")
@@ -114,8 +114,8 @@ def held_out(evidence: Evidence) -> Figure | None:
     return figure
 
 
-def mfu(evidence: Evidence) -> Figure | None:
-    rows = [row for row in evidence.rows if row["mfu"] and row["mfu_end_to_end"] is not None]
+def mfu(contents: Contents) -> Figure | None:
+    rows = [row for row in contents.rows if row["mfu"] and row["mfu_end_to_end"] is not None]
     if not rows:
         return None
     figure, axes = style.panel(style.PARAMS, "Model FLOPs utilisation (MFU)")
@@ -136,15 +136,15 @@ def mfu(evidence: Evidence) -> Figure | None:
     return figure
 
 
-def time_spent(evidence: Evidence) -> Figure | None:
+def time_spent(contents: Contents) -> Figure | None:
     seconds = {
-        _PHASES[phase]: sum(result.seconds.get(phase, 0) * result.execution.devices for _, result in evidence.results)
+        _PHASES[phase]: sum(result.seconds.get(phase, 0) * result.execution.devices for _, result in contents.results)
         for phase in PHASES
     }
     if not any(seconds.values()):
         return None
     seconds = dict(sorted(seconds.items(), key=lambda item: -item[1]))
-    seconds["Start-up, waiting,\nunfinished work"] = max(evidence.device_seconds - sum(seconds.values()), 0)
+    seconds["Start-up, waiting,\nunfinished work"] = max(contents.device_seconds - sum(seconds.values()), 0)
     total = sum(seconds.values())
     figure, axes = style.panel(f"Share of {format_duration(total)} of device time", "")
     shares = floats(list(seconds.values())) / total

@@ -9,9 +9,10 @@ import numpy as np
 from isoflop.comparing import gap
 from isoflop.comparing.result import Comparison, Side
 from isoflop.counts import format_count, format_flops
+from isoflop.laws.form import Z95
 
 _MOST_SEEDS = 10
-_POWER = (1.96 + 0.84) / 1.96  # from a 95% interval's half-width to the gap that it detects four times in five
+_POWER = (Z95 + 0.84) / Z95  # from a 95% interval's half-width to the gap that it detects four times in five
 _LEFT_OUT = {
     "diverged": "diverged",
     "outlier": "far below the law",
@@ -69,8 +70,8 @@ def warnings(found: Comparison) -> Iterator[str]:
         yield from _about_side(label, side, found.flops)
     if lone := [label for label, side in (("A", found.a), ("B", found.b)) if len(side.seeds) < 2]:
         yield (
-            f"{' and '.join(lone)} show{'s' * (len(lone) == 1)} no second seed, so the interval allows for a "
-            "seed's luck without measuring it."
+            f"There is no second seed in {' or '.join(lone)}, so the interval assumes a typical seed-to-seed "
+            "variation in place of a measured one."
         )
 
 
@@ -98,7 +99,7 @@ def _about_side(label: str, side: Side, flops: float) -> Iterator[str]:
         )
     if side.runs.expansion.max() > 2 * side.runs.expansion.min():
         yield f"{label} mixes sparsities, and is judged at its typical one. Keep one kind with --where."
-    counts = Counter(_LEFT_OUT[entry["kind"]] for entry in side.excluded if entry["kind"] in _LEFT_OUT)
+    counts = Counter(_LEFT_OUT[run.kind] for run in side.excluded if run.kind in _LEFT_OUT)
     if counts:
         kinds = "; ".join(f"{count} {kind}" for kind, count in counts.items())
         yield f"Runs left out of {label}: {kinds}. --json lists them."

@@ -47,8 +47,8 @@ def why_degenerate(form: Form, runs: Runs, names: tuple[str, ...] = ("params", "
     # A Huber fit passes through about as many runs as it has constants, so those say nothing of the noise.
     noise = np.median(np.sort(np.abs(form.loss(*runs.arguments) - runs.loss))[min(5, len(runs) - 1) :])
     of_size, of_data = form.loss(runs.params, np.median(runs.tokens)), form.loss(np.median(runs.params), runs.tokens)
-    for name, effect, exponent in (("params", of_size, form.alpha), ("tokens", of_data, form.beta)):
-        bounded = not 1.01 * LEAST_EXPONENT < form.k * exponent < 0.99 * GREATEST_EXPONENT
+    for name, effect in (("params", of_size), ("tokens", of_data)):
+        bounded = not 1.01 * LEAST_EXPONENT < form.exponents[name] < 0.99 * GREATEST_EXPONENT
         if name in names and (bounded or np.ptp(effect) < max(4 * noise, 1e-4 * runs.loss.min())):
             return (
                 f"The loss does not fall with {name} as a power law would, or by less than its noise. Check that the "

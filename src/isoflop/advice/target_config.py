@@ -18,6 +18,7 @@ from isoflop.config.schema import Config
 from isoflop.errors import UserError
 from isoflop.files import write_atomic
 from isoflop.study.folder import Study
+from isoflop.study.provenance import Provenance
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -30,7 +31,7 @@ _HF_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_s
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class TargetConfig:
     config: Config
     model_type: str
     heads_per_kv: float = 1
@@ -40,7 +41,7 @@ class Blueprint:
     notes: tuple[str, ...] = ()
 
 
-def read_blueprint(study: Mapping[str, Any] | None, target: str | os.PathLike[str] | Sequence[str]) -> Blueprint:
+def read_target_config(study: Provenance | None, target: str | os.PathLike[str] | Sequence[str]) -> TargetConfig:
     """`target` is at most one file, study or experiment name, and any Hydra overrides.
 
     An experiment means what it means to `isoflop run`. Anything else changes only the keys that it names.
@@ -66,8 +67,8 @@ def read_blueprint(study: Mapping[str, Any] | None, target: str | os.PathLike[st
     return _own(_compose(base, overrides, content))
 
 
-def _own(config: Config) -> Blueprint:
-    return Blueprint(config, config.model.architecture)
+def _own(config: Config) -> TargetConfig:
+    return TargetConfig(config, config.model.architecture)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -101,8 +102,8 @@ def _compose(base: Mapping[str, Any], overrides: Sequence[str], changes: Mapping
 
 
 def _from_transformers(
-    study: Mapping[str, Any] | None, content: Mapping[str, Any], path: Path, overrides: Sequence[str]
-) -> Blueprint:
+    study: Provenance | None, content: Mapping[str, Any], path: Path, overrides: Sequence[str]
+) -> TargetConfig:
     """The family of models with this one's proportions."""
     from isoflop.training.count import text_config  # with torch, which nothing else here waits for
 
@@ -134,7 +135,7 @@ def _from_transformers(
     }
     has_tokenizer = path.with_name("tokenizer.json").is_file()
     data = {"vocab_size": vocab_size, "tokenizer": str(path.parent.resolve()) if has_tokenizer else "bpe"}
-    if study and vocab_size == study["data"]["vocab_size"] and not has_tokenizer:
+    if study and vocab_size == study.data.vocab_size and not has_tokenizer:
         data = {}
     for line in overrides:
         if re.match(r"\+*(scale=|model(=|\.(?!seq_len=|aspect_ratio=)))", line):
