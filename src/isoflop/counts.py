@@ -22,7 +22,7 @@ _PART = re.compile(r"(\d+\.?\d*|\.\d+) ?([a-z]+) ?")
 
 
 def parse_count(text: str | float, name: str = "the count") -> float:
-    """A positive, finite number. `name` is what an error calls it, such as "--params"."""
+    """Read a positive, finite number. `name` is what an error calls it, such as "--params"."""
     typed = str(text).strip()
     scale = SUFFIXES.get(typed[-1:].upper())
     try:
@@ -36,7 +36,7 @@ def parse_count(text: str | float, name: str = "the count") -> float:
 
 
 def parse_duration(text: str | float, unit: str, name: str = "the duration") -> float:
-    """In `unit`, such as "hours", which is also that of a bare number. Takes 30m, 1h30m and Slurm's 1-12:00:00."""
+    """Read 30m, 1h30m, Slurm's 1-12:00:00 or a bare number of `unit`s, and return it in `unit`, such as "hours"."""
     typed = str(text).strip().lower()
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", typed):
         parts = list(zip(clock.groups("0"), "dhms", strict=True))
@@ -56,7 +56,7 @@ def parse_duration(text: str | float, unit: str, name: str = "the duration") -> 
 
 
 def format_count(value: float, digits: int = 3) -> str:
-    """1.4T, 70B, 125M, 9.5K; scientific notation from a thousand trillion."""
+    """Write a count like 1.4T, 70B or 9.5K, and in scientific notation from a thousand trillion."""
     rounded = float(f"{value:.{digits}g}")
     if not abs(rounded) < 1e15:
         return format_flops(value, digits)
@@ -67,7 +67,7 @@ def format_count(value: float, digits: int = 3) -> str:
 
 
 def format_flops(value: float, digits: int = 3) -> str:
-    """1e24, 5.88e23."""
+    """Write a number like 1e24 or 5.88e23."""
     if not math.isfinite(value):
         return str(value)
     mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
@@ -75,7 +75,7 @@ def format_flops(value: float, digits: int = 3) -> str:
 
 
 def format_factor(value: float, digits: int = 2) -> str:
-    """2.3x, 100x, 12,000x."""
+    """Write a factor like 2.3x or 12,000x."""
     return f"{float(f'{value:.{digits}g}'):,.8g}x"
 
 

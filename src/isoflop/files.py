@@ -38,7 +38,7 @@ def _staged(path: Path, content: bytes | str, durable: bool) -> Iterator[Path]:
 
 
 def write_atomic(path: Path, content: bytes | str, durable: bool = True) -> None:
-    """Readers see the old file or the new one. Only a `durable` file is sure to be whole after a power cut."""
+    """Write a file so that readers see the old one or the new. Only a `durable` one is sure to survive a power cut."""
     with _staged(path, content, durable) as staged:
         staged.replace(path)
 
@@ -97,7 +97,7 @@ def filling(folder: Path) -> Iterator[Path]:
 
 
 def read_if_sound(path: Path, parse: Callable[[bytes], T]) -> T | None:
-    """For a record that work can go on without. None if it is gone or damaged, as a power cut can leave it."""
+    """Read a record that work can go on without, and return None if it is gone or a power cut has damaged it."""
     try:
         return parse(path.read_bytes())
     except (OSError, ValueError):
@@ -105,7 +105,7 @@ def read_if_sound(path: Path, parse: Callable[[bytes], T]) -> T | None:
 
 
 def nearest_existing(path: Path) -> Path:
-    """`path`, or else the closest thing above it that exists."""
+    """Return `path` if it exists, or else the closest thing above it that does."""
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 

@@ -3,9 +3,15 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import minimize
+from scipy.special import huber
 
 from isoflop.fitting.fit import fit, fit_document
+from isoflop.fitting.forecast import USUAL_GAMMA, fit_forecast
 from isoflop.fitting.load import load_law
+from isoflop.fitting.screen import select_runs
+from isoflop.fitting.sources import read_runs
+from isoflop.laws.form import Form
 from isoflop.laws.uncertainty import BackTest
 
 # The Chinchilla recipe's mean error in percent, on the same split of each table.
@@ -61,6 +67,106 @@ def test_clean_runs_overrule_the_usual_exponent(sweep, k):
         return 1.5 + ((2e8 / params) ** (0.6 / k) + (4e9 / tokens) ** (0.5 / k)) ** k
 
     assert fit(sweep(loss=loss)).form.loss(1e12, 1e13) == pytest.approx(loss(1e12, 1e13), rel=1e-4)
+
+
+def forecast_of(table, draws=1):
+    """The forecast alone, without the time that its back-test and the approaches take."""
+    return fit_forecast(select_runs(read_runs(table))[0], draws)
+
+
+def weighted_misfit(form, table):
+    """The objective that docs/forecast.md describes, without its prior."""
+    residuals = np.log(form.loss(table.params, table.tokens) / table.loss)
+    return np.average(huber(1e-3, residuals), weights=np.sqrt(table.params * table.tokens))
+
+
+@pytest.mark.parametrize("bend", [0.05, -0.03])
+def test_runs_are_weighted_by_the_root_of_their_compute(sweep, truth, bend):
+    def bent(params, tokens):
+        return truth(params, tokens) * (1 + bend * np.exp(-((np.log10(6 * params * tokens / 1e18)) ** 2)))
+
+    def form(x):
+        return Form(x[0], np.exp(x[1]), np.exp(x[2]), *x[3:])
+
+    table = sweep(np.logspace(17, 21, 9), noise=0.003, loss=bent)
+    law = fit(table)
+    start = [law.form.E, np.log(law.form.A), np.log(law.form.B), law.form.alpha, law.form.beta, law.form.k]
+    bounds = [(0, None), *[(None, None)] * 4, (0.2, 3)]
+    for _ in range(3):
+        start = minimize(lambda x: 1e6 * weighted_misfit(form(x), table), start, method="SLSQP", bounds=bounds).x
+    assert law.fit.forecast.gamma_without_prior == pytest.approx(form(start).gamma, rel=0.02)
+
+
+def test_the_prior_is_that_of_the_public_sources(tables):
+    own = pd.Series({name: forecast_of(tables / f"{name}.csv").free_gamma for name in RECIPE})
+    by_source = np.log(own).groupby(lambda name: name.split("_")[0]).mean()
+    assert np.exp(by_source.mean()) == pytest.approx(USUAL_GAMMA, rel=0.02)
+
+
+@pytest.mark.parametrize("exponent", [0.12, 0.6])
+def test_runs_that_cannot_show_the_exponent_get_the_documented_prior(sweep, exponent):
+    def loss(params, tokens):
+        return 2 + 0.1 / exponent * ((1e8 / params) ** exponent + (2e9 / tokens) ** exponent)
+
+    laws = [forecast_of(sweep((1e18, 1.4e18, 2e18), 9, noise=0.003, seed=seed, loss=loss), 60) for seed in range(5)]
+    gammas = np.log([[draw.gamma for draw in law.draws] for law in laws])
+    assert np.exp(np.median(gammas)) == pytest.approx(0.121, rel=0.1)
+    assert np.median(gammas.std(axis=1)) == pytest.approx(0.2, rel=0.3)
+
+
+def test_errors_that_neighbours_share_count_for_less_than_noise(sweep):
+    def steep(params, tokens):
+        return 1.5 + (2e8 / params) ** 0.45 + (4e9 / tokens) ** 0.45
+
+    table = sweep(np.logspace(18, 20, 9), sizes=9, loss=steep)
+    wave = 0.004 * np.sin(5 * np.log10(table.params))
+    shared, shuffled = (
+        fit(table.assign(loss=table.loss * np.exp(errors))).fit.forecast
+        for errors in (wave, np.random.default_rng(0).permutation(wave))
+    )
+    pull = [np.log(one.gamma_without_prior / one.law.form.gamma) for one in (shared, shuffled)]
+    assert shared.residual_correlation > 0.5 > shuffled.residual_correlation and pull[0] > 3 * pull[1] > 0
+
+
+def test_the_prior_leaves_the_best_size_to_the_runs(sweep):
+    def lopsided(params, tokens):
+        return 1.5 + 0.5 * (1e8 / params) ** 0.8 + (2e9 / tokens) ** 0.4
+
+    laws = [forecast_of(sweep((1e18, 2e18, 4e18, 8e18), 7, noise=0.012, seed=seed, loss=lopsided)) for seed in range(8)]
+    assert np.median([law.form.gamma / law.free_gamma for law in laws]) < 0.8
+    assert np.median([law.form.a for law in laws]) == pytest.approx(1 / 3, abs=0.04)
+
+
+@pytest.mark.parametrize("noise", [0.004, 0.02])
+def test_new_runs_like_the_largest_fall_inside_as_often_as_they_should(sweep, noise):
+    inside, widths = [], []
+    for seed in range(6):
+        law, new = fit(sweep(sizes=9, noise=noise, seed=seed)), sweep([1e21], 50, noise, seed=100 + seed)
+        low, high = law.loss_interval(new.params, new.tokens)
+        inside += [*((low <= new.loss) & (new.loss <= high))]
+        widths += [*np.log(high / low) / 2]
+    assert np.mean(inside) >= 0.93 and np.median(widths) < 1.5 * 1.96 * np.hypot(noise, 0.004)
+
+
+def test_an_exact_law_keeps_the_documented_least_widths(sweep, truth):
+    law = fit(sweep(np.logspace(18, 20, 5), centre=1.1))
+    near, far = law.optimum(1e20), law.optimum(1e21)
+    assert np.log(near.intervals["loss"][1] / near.loss) == pytest.approx(1.96 * 0.004, rel=0.05)
+    # Two decades of runs: a tenth of the loss's fall in the next decade, at its present slope.
+    slope = np.log(near.loss / law.optimum(1.01e20).loss) / np.log10(1.01)
+    assert np.log(far.intervals["loss"][1] / far.loss) == pytest.approx(1.96 * np.hypot(0.004, slope / 10), rel=0.05)
+    assert np.ptp(np.log(far.intervals["params"])) / 2 == pytest.approx(1.96 * np.hypot(0.1, 0.15), rel=0.08)
+
+
+def test_a_best_size_that_drifts_fails_its_back_test_and_widens(sweep, truth):
+    def drifting(params, tokens):
+        shift = np.maximum(6 * params * tokens / 1e20, 1) ** 0.35
+        return truth(params / shift, tokens * shift)
+
+    plain, law = (fit(sweep(np.logspace(18, 21, 7), 9, centre=1.5, loss=loss)) for loss in (truth, drifting))
+    assert all(test.optimum.covered for test in plain.backtest)
+    assert not all(test.optimum.covered for test in law.backtest)
+    assert law.error.params_per_decade > 2 * plain.error.params_per_decade
 
 
 def test_a_narrow_noisy_sweep_is_honest(sweep, truth, true_optimum, said):

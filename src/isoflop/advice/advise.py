@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 WASTE = 0.05
 SATURATED = 0.001
 MANY_EPOCHS = 16
-"""Past this, by the published decay, another epoch is worth under 40% of a fresh one."""
+"""Past this many epochs, by the published decay, another epoch is worth under 40% of a fresh one."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,15 +44,15 @@ class Advice(Displayed):
     params: float
     tokens: float
     flops: float
-    """Of training: 6ND."""
+    """The training compute, 6ND."""
     loss: float
     perplexity: float | None
-    """None for a loss per byte or character."""
+    """The perplexity, or None for a loss per byte or character."""
     tokens_per_param: float
     params_total: float
-    """With all experts; `params` for a dense model."""
+    """The parameters of all experts, which equal `params` in a dense model."""
     intervals: Mapping[str, Interval]
-    """95%, for each of the fields above that the question leaves open. An upper end may be infinite."""
+    """The 95% interval of each field above that the question leaves open. An upper end may be infinite."""
     distance: float
     """The compute over that of the largest run behind the law."""
     efficient_params: Interval
@@ -60,13 +60,13 @@ class Advice(Displayed):
     terms: Mapping[str, float]
     """The loss in three parts: `floor`, `model` and `data`."""
     accuracy: Mapping[str, tuple[float, float, float]]
-    """By benchmark: the score, and the ends of its interval."""
+    """The score on each benchmark, and the ends of its interval."""
     optimum: Choice
     """The law's optimum for the budget, with no constraint."""
     ratio: float
     ratio_rule: Choice
     kaplan: Choice
-    """Its N is without embeddings."""
+    """The run that Kaplan et al. would choose, whose N leaves out the embeddings."""
     serving: Serving | None
     repeats: Repeats | None
     cap: Cap | None
@@ -79,7 +79,7 @@ class Advice(Displayed):
     question: Question
     law: LawInfo
     reliable: bool
-    """False when the law cannot support the answer. The first warning then says why."""
+    """Whether the law can support the answer. If not, the first warning says why."""
     warnings: tuple[str, ...]
     """The gravest come first, and those of the law's fit last."""
 
@@ -163,7 +163,7 @@ def advise(
 
 
 def _advice(law: Law, question: Question, tokens_per_param: float, cluster: Cluster) -> Advice:
-    """All that follows from the law alone."""
+    """Work out the part of the advice that follows from the law alone."""
     used, binding = _binding(law, question)
     run = choice(law, *answer(used.form, binding), question.unique_tokens)
     compute, total = 6 * run.params * run.tokens, run.params * law.form.expansion
@@ -249,7 +249,7 @@ def _accuracy(law: Law, loss: float, interval: Interval) -> dict[str, tuple[floa
 
 
 def _saturation(law: Law, question: Question, run: Choice) -> str | None:
-    """Once repeats are exhausted the loss is flat, and its minimum says nothing about the split."""
+    """Warn if repeats are exhausted, since the loss is then flat and its minimum says nothing about the split."""
     if question.unique_tokens is None or question.loss:
         return None
     if run.loss > allocation.lowest_loss(law.form, question.params, question.unique_tokens) + SATURATED:
@@ -261,7 +261,7 @@ def _saturation(law: Law, question: Question, run: Choice) -> str | None:
 
 
 def _warnings(law: Law, advice: Advice) -> list[str]:
-    """The gravest first."""
+    """Say what a reader must know before the advice, the gravest first."""
     found = [*advice.warnings, *law.caveats(advice.params, advice.tokens, advice.params_total)]
     if (budget := advice.question.flops) and advice.flops > 1.001 * budget:
         found.append(

@@ -43,16 +43,16 @@ class Model:
     tokens: int
     flops: float
     loss: float | None
-    """None for a target, to which the loss does not carry over."""
+    """The law's loss for this run, or None for a target, to which the loss does not carry over."""
     lr: float
     batch_size: int
-    """In tokens."""
+    """The batch size in tokens."""
     steps: int
     warmup_steps: int
     model_config: Mapping[str, Any]
-    """For transformers."""
+    """The model's config.json for transformers."""
     experiment: Mapping[str, Any] | None
-    """For `isoflop run`, if that can train the model."""
+    """The config for `isoflop run`, or None if that cannot train the model."""
 
 
 class Counts(Protocol):

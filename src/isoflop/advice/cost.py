@@ -46,14 +46,14 @@ class Cost(Displayed):
     days: float
     gpu_hours: float
     dollars: float | None
-    """None without a price."""
+    """The cost in dollars, or None without a price."""
     seconds: float
     gpus: int
     kilowatt_hours: float | None
     params: float | None
     tokens: float | None
     training_bytes: float | None
-    """Weights, gradients and optimizer state, of all experts. Activations come on top."""
+    """The memory for all experts' weights, gradients and optimizer state, without activations."""
     serving_bytes: float | None
     min_gpus: int | None
     """How many GPUs it takes to hold `training_bytes`."""

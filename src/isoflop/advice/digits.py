@@ -17,13 +17,13 @@ class Digits:
         return 3 if self.reliable else 2
 
     def ratio(self, above: float, below: float) -> str:
-        """Where the counts are rough, of them as they are printed, so that a reader's own division agrees."""
+        """Format a ratio. Rough counts are rounded first, so that a reader's own division agrees."""
         if not self.reliable:
             above, below = (float(f"{value:.{self._significant}g}") for value in (above, below))
         return self.count(above / below)
 
     def terms(self, parts: Iterable[float]) -> list[str]:
-        """Parts of a loss, rounded so that they add up to the loss as it is printed."""
+        """Format the parts of a loss, rounded so that they add up to the loss as it is printed."""
         sums = [round(total, self._significant) for total in itertools.accumulate(parts, initial=0.0)]
         return [self.loss(after - before) for before, after in itertools.pairwise(sums)]
 

@@ -6,7 +6,7 @@ from isoflop.counts import format_count, parse_count, parse_duration
 from isoflop.errors import UserError
 
 Number = float | str
-"""7e9, or text such as "7B"."""
+"""A number such as 7e9, or text such as "7B"."""
 
 # Far beyond any real run, and low enough that no product of these overflows.
 LARGEST_COUNT = 1e30
@@ -22,12 +22,12 @@ def amount(value: Number, flag: str, least: float = 1e-15, most: float = LARGEST
 
 
 def days_in(value: Number, flag: str) -> float:
-    """Days, or a duration with its own unit, such as 36h."""
+    """Read a number of days, or a duration with its own unit, such as 36h."""
     return amount(parse_duration(value, "days", flag), flag)
 
 
 def count(value: Number | None, flag: str, most: float = LARGEST_COUNT) -> float | None:
-    """Parameters, tokens or FLOPs, if given."""
+    """Read a number of parameters, tokens or FLOPs, if one was given."""
     return None if value is None else amount(value, flag, 1, most)
 
 

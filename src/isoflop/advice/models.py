@@ -30,7 +30,7 @@ def _key(name: str) -> str:
 
 
 def model_named(name: str) -> KnownModel:
-    """Case, spaces and hyphens do not matter: llama3-405b is Llama 3 405B."""
+    """Find a run by name, ignoring case, spaces and hyphens: llama3-405b is Llama 3 405B."""
     for model in MODELS:
         if _key(model.name) == _key(name):
             return model

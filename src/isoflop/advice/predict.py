@@ -41,7 +41,7 @@ class Predictions(Displayed):
     low: Floats
     high: Floats
     perplexity: Floats | None
-    """None for a loss per byte or character."""
+    """The perplexity, or None for a loss per byte or character."""
     flops: Floats
     tokens_per_param: Floats
     distance: Floats
@@ -53,12 +53,12 @@ class Predictions(Displayed):
     """The compute used over the least that reaches the same loss."""
     wasted_flops: Floats
     observed: Floats | None
-    """NaN for a row that has none."""
+    """The measured loss, with NaN for a run that has none."""
     inside: NDArray[np.bool] | None
     """Whether the observed loss lies in the interval."""
     name: Sequence[str | None] | None
     accuracy: Mapping[str, tuple[Floats, Floats, Floats]]
-    """By benchmark: the score, and the ends of its interval."""
+    """The score on each benchmark, and the ends of its interval."""
     law: LawInfo
     reliable: bool
     warnings: tuple[str, ...]
@@ -66,7 +66,7 @@ class Predictions(Displayed):
     """Which column of the `table` became what."""
 
     def columns(self, first: int | None = None) -> dict[str, list[Any]]:
-        """Plain lists, for `pandas.DataFrame`. What is missing or infinite is None."""
+        """Give each field as a plain list, in which what is missing or infinite is None."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray | np.generic)}
         for benchmark, scores in self.accuracy.items():
             arrays |= zip((f"accuracy_{benchmark}{end}" for end in ("", "_low", "_high")), scores, strict=True)
@@ -279,7 +279,7 @@ def _audit(law: Law, runs: _Runs) -> Predictions:
 
 
 def _caveats(law: Law, runs: _Runs, widest: int, vague: str | None) -> Iterator[str]:
-    """Those of the least certain run, the largest and the sparsest."""
+    """Give the law's caveats for the least certain run, the largest and the sparsest."""
     params, tokens = np.ravel(runs.params), np.ravel(runs.tokens)
     total = None if runs.params_total is None else np.ravel(runs.params_total)
     sparsest = [] if total is None else [int(np.argmax(total / params))]

@@ -45,7 +45,7 @@ def solve(form: Form, question: Question) -> tuple[Floats, Floats]:
 
 
 def answer(form: Form, question: Question) -> tuple[float, float]:
-    """Like `solve` for one form, but says why when no real run answers the question."""
+    """Solve a question for one form, and raise UserError with the cause if no real run answers it."""
     if question.loss is not None:
         _check_reachable(form, question, question.loss)
     params, tokens = map(float, solve(form, question))

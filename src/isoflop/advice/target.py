@@ -38,14 +38,14 @@ _SCHEDULE = ("schedule", "cooldown", "warmup_tokens")
 @dataclass(frozen=True)
 class Difference:
     what: str
-    """data, tokenizer, context, architecture, schedule, recipe or counting."""
+    """One of data, tokenizer, context, architecture, schedule, recipe and counting."""
     study: str
     target: str
 
 
 @dataclass(frozen=True)
 class Target:
-    """Approximate: the target's shape with the advised blocks, trained on the advised amount of text."""
+    """The target's shape at the advised size, trained on the advised amount of text. It is approximate."""
 
     differences: tuple[Difference, ...]
     layers: int
@@ -60,13 +60,13 @@ class Target:
     params_non_embedding: int
     bytes_per_token: float | None
     tokens: float | None
-    """In the target's own tokens. None if its bytes per token could not be measured."""
+    """The length in the target's own tokens, or None if its bytes per token could not be measured."""
     flops: float | None
-    """With attention."""
+    """The training compute, including attention."""
     attention_share: float
     cost: Cost | None
     model: Model | None
-    """What `--export` writes."""
+    """The run that `--export` writes."""
     approximate: bool = True
 
 
@@ -78,7 +78,7 @@ class _Sized:
     heads: int
     kv_heads: int
     attention_flops: int
-    """For a token."""
+    """The FLOPs of attention for one token."""
     mlp_width: int
     params_total: int
     params_non_embedding: int
@@ -181,7 +181,7 @@ def _model(
 
 
 def _bytes_per_token(study: Provenance, data: DataConfig, cache_dir: Path, notes: list[str]) -> float | None:
-    """Measured on the target's own text. A BPE has to be trained for that, once."""
+    """Measure the target's bytes per token on its own text. A BPE has to be trained for that, once."""
     if study.data.config and data == from_plain(DataConfig, study.data.config):
         return float(study.data.bytes_per_token)
     try:
@@ -192,7 +192,7 @@ def _bytes_per_token(study: Provenance, data: DataConfig, cache_dir: Path, notes
 
 
 def _heads(shape: Shape, spec: TargetConfig) -> tuple[int, int]:
-    """Query heads of the target's own size, and the key-value heads that group them most as it does."""
+    """Choose query heads of the target's head size, and the key-value heads that come nearest to its grouping."""
     reference = spec.reference
     heads = shape.width * reference.num_attention_heads // reference.hidden_size if reference else shape.heads
     divisors = (number for number in range(1, heads + 1) if heads % number == 0)
@@ -233,7 +233,7 @@ def _sized(shape: Shape, spec: TargetConfig) -> _Sized:
 def _matching(
     law: Law, question: Question, params: float, spec: TargetConfig, vocab_size: int
 ) -> tuple[_Sized, list[str]]:
-    """A larger vocabulary adds parameters but little capacity, so a study's N carries over without embeddings."""
+    """Find the target's size nearest to the advice. A study's N carries over without embeddings, which add little."""
     counting = law.counting
     if counting == "total" and spec.config.model.experts and not question.params:
         counting = "matmul"  # the law's compute pays for the active parameters

@@ -42,7 +42,7 @@ class TargetConfig:
 
 
 def read_target_config(study: Provenance | None, target: str | os.PathLike[str] | Sequence[str]) -> TargetConfig:
-    """`target` is at most one file, study or experiment name, and any Hydra overrides.
+    """Read `--target`, which is at most one file, study or experiment name, and any Hydra overrides.
 
     An experiment means what it means to `isoflop run`. Anything else changes only the keys that it names.
     """
@@ -87,7 +87,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _compose(base: Mapping[str, Any], overrides: Sequence[str], changes: Mapping[str, Any] | None = None) -> Config:
-    """Hydra does the merging, so that groups, interpolation and messages work as they do everywhere else."""
+    """Merge configs through Hydra, so that groups, interpolation and messages work as they do everywhere else."""
     changes = dict(changes or {})
     groups = changes.pop("defaults", None) or []
     if not isinstance(groups, list):

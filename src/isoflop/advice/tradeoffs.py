@@ -28,7 +28,7 @@ class Serving:
     saving: float
     """The share of that model's lifetime FLOPs. Negative if a size that the user chose costs more."""
     break_even_tokens: float | None
-    """None unless the advised model is the smaller."""
+    """The tokens served after which the advised model has repaid its training, or None if it is not the smaller."""
     within_budget: Choice | None
     """The best run if the budget has to pay for serving too."""
 
@@ -40,7 +40,7 @@ class Repeats:
     effective_tokens: float
     """The fresh tokens that would be worth as much."""
     loss_given_up: float
-    """Against the same compute with unlimited data."""
+    """How much higher the loss is than for the same compute with unlimited data."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Cap:
     max_params: float
     binds: bool
     loss_given_up: float
-    """Against the same compute with no cap."""
+    """How much higher the loss is than for the same compute with no cap."""
 
 
 def choice(law: Law, params: float, tokens: float, unique_tokens: float | None = None) -> Choice:

@@ -54,7 +54,7 @@ def remedy(found: Comparison) -> str | None:
 
 
 def warnings(found: Comparison) -> Iterator[str]:
-    """The gravest first."""
+    """Say what a reader must know beside the verdict, the gravest first."""
     if _beyond(found) > 1.2:
         yield (
             f"This is an extrapolation, {format_count(_beyond(found), 2)} times beyond the budgets that both have. "

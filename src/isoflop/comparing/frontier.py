@@ -33,12 +33,12 @@ _NOT_IN_TREND = ("E", "k", "rn_star")  # the floor has a column of its own, and 
 
 # Sizes are standard deviations, relative to the noise between runs of one seed.
 SEED_SD = 1.1
-"""The prior median. One seed says nothing about it, so it sets the width of most intervals."""
+"""The prior median of a seed's offset. One seed says nothing about it, so it sets the width of most intervals."""
 UNLABELLED_SEED_SD = 0.35
-"""For a table that does not say which runs share a seed."""
+"""The prior median for a table that does not say which runs share a seed."""
 _SEED_SPREAD = np.exp([0.6 * NormalDist().inv_cdf((rank + 0.5) / 7) for rank in range(7)])
 _SEED_OUTLIERS = (4.0, 16.0)
-"""Open only to studies with several seeds, which can show that theirs differ this much."""
+"""Larger offsets, which are open only to studies with several seeds, since those can show them."""
 _MISFITS = (0.1, 0.7, 3.0, 12.0)
 _TRUNK_SHARES = (0.05, 0.35, 0.65, 0.9)
 _POWERS = (0, 2, 5)  # small runs are often noisier and further from any law: residuals may grow as loss^power
@@ -49,7 +49,7 @@ _REACH = np.log([30.0, 10.0])  # the factors of compute and of tokens per parame
 class Frontier:
     flops: Floats
     log_loss: Floats
-    """(draws, budgets)."""
+    """Equally likely curves of ln(loss), with the shape (draws, budgets)."""
     params: Floats
     """The size at each budget."""
     ladder: bool
@@ -59,7 +59,7 @@ class Frontier:
 
 
 def fit_frontier(runs: Runs, seeds: Ints | None, flops: Floats, rng: np.random.Generator) -> Frontier:
-    """`seeds` has an entry for each row of the table that `runs.index` points into."""
+    """Draw the least loss at each of `flops`. `seeds` labels each row of the table that `runs.index` points into."""
     ladder = _is_ladder(runs)
     form = fit_forecast(runs.thinned(20 * _MOST_RUNS), draws=1).form
     path = _path(form, runs, flops, ladder)
@@ -156,7 +156,7 @@ def _candidates(runs: Runs, seeds: Ints | None) -> list[_NoiseModel]:
 def _draw_shifts(
     form: Form, runs: Runs, seeds: Ints | None, path: Runs, ladder: bool, rng: np.random.Generator
 ) -> tuple[Floats, float]:
-    """Draws of the true ln(loss) on the path less the law's, and the typical noise."""
+    """Draw the true ln(loss) on the path less the law's, and return the draws with the typical noise."""
     trend, trend_on_path = _trend(form, runs, path, ladder)
     fitted = _log_loss(form, runs)
     residuals, freedom = np.log(runs.loss) - fitted, len(runs) - trend.shape[1]

@@ -39,7 +39,7 @@ class Crossover:
 
 
 def budgets(least: float, most: float, exact: Sequence[float]) -> Floats:
-    """Where the frontiers are drawn: far enough down to match any loss, far enough up to see a crossover."""
+    """Choose where the frontiers are drawn: far enough down to match any loss, far enough up to see a crossover."""
     low, high = min(least, *exact) / LIMIT, max(most * _LOOK_AHEAD, *exact)
     grid = np.geomspace(low, high, min(round(_STEPS_A_DECADE * math.log10(high / low)), 150))
     return np.unique([*grid, *exact])

@@ -19,7 +19,7 @@ class Measure:
     name: str
     unit: str
     values: tuple[Floats, Floats]
-    """For each row of A's table, and of B's."""
+    """The loss of each row of A's table, and of B's."""
 
 
 def shared_measures(a: RunTable, b: RunTable, held_out: str | None) -> tuple[Measure, list[Measure], list[str]]:
@@ -36,7 +36,7 @@ def shared_measures(a: RunTable, b: RunTable, held_out: str | None) -> tuple[Mea
 
 
 def _lacks_bits(table: RunTable) -> bool:
-    """Its table is a study's, and gives losses but no bits per byte."""
+    """Tell whether a table is a study's that gives losses but no bits per byte."""
     is_ours = table.study or {"run", "job", "role"} <= set(table.frame)
     return bool(is_ours and np.isnan(table.column("bits_per_byte")).all() and (table.column("loss") > 0).any())
 

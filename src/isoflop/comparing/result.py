@@ -23,13 +23,13 @@ class Side:
     folder: Path | None
     """The study's folder, or None for a table."""
     loss: Estimate
-    """Its least loss at the budget of the comparison."""
+    """The side's least loss at the budget of the comparison."""
     params: float
-    """The size that reaches it."""
+    """The size that reaches that loss."""
     seeds: tuple[Any, ...]
-    """Empty where a table does not name them."""
+    """The seeds of the runs, or none where a table does not name them."""
     span: tuple[float, float]
-    """Its smallest and largest budget."""
+    """The side's smallest and largest budget."""
     excluded: tuple[ExcludedRun, ...] = field(repr=False)
     runs: Runs = field(repr=False)
     frontier: Frontier = field(repr=False)
@@ -74,7 +74,7 @@ class Comparison(Displayed):
 
     @property
     def folder(self) -> Path | None:
-        """Where its files go by default: beside study A."""
+        """The default folder for the comparison's files, which is beside study A."""
         if self.a.folder is None:
             return None
         return self.a.folder.with_name(f"{self.a.folder.name}-vs-{Path(self.b.name).name}")

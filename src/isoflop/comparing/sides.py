@@ -39,7 +39,7 @@ def _read(source: TableLike, columns: Pairs | None, where: Pairs | None) -> RunT
 
 
 def _named(source_a: TableLike, source_b: TableLike, a: RunTable, b: RunTable) -> tuple[RunTable, RunTable]:
-    """With names that tell them apart, where their paths do."""
+    """Rename two tables of one name after the part of their paths that differs."""
     if a.name == b.name and not isinstance(source_a, pd.DataFrame) and not isinstance(source_b, pd.DataFrame):
         parts = zip(*(reversed(Path(source).resolve().parts) for source in (source_a, source_b)), strict=False)
         name_a, name_b = next(((one, other) for one, other in parts if one != other), (a.name, b.name))

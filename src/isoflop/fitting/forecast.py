@@ -31,7 +31,7 @@ class ForecastFit:
     scatter: float
     """The standard deviation of ln(loss) about the form, mostly among the largest runs."""
     structure: float
-    """How far a residual's neighbours share it: about 0 for noise, and up to 1 where the form is wrong."""
+    """The correlation of residuals with their neighbours': about 0 for noise, and up to 1 where the form is wrong."""
     free_gamma: float
     """The exponent that the runs give on their own."""
 
@@ -86,7 +86,7 @@ def _anchors(gammas: Floats, free: Floats) -> Floats:
 
 
 def _prior(scales: Floats) -> Model:
-    """ln(gamma) with gamma = pq / (p + q), ln(q / p), and the logs of both decays, each times its scale."""
+    """Make the prior's residuals: ln(pq / (p + q)), which is ln(gamma), ln(q / p) and the decays' logs, all scaled."""
 
     def prior(constants: Floats) -> tuple[Floats, Floats]:
         p, q = constants[:, P], constants[:, Q]

@@ -23,7 +23,7 @@ def on_one_line(runs: Runs) -> bool:
 
 
 def why_unfit(runs: Runs, constants: int) -> str | None:
-    """Why these runs cannot fix so many constants of a law in N and D, if they cannot."""
+    """Say why these runs cannot fix so many constants of a law in N and D, if they cannot."""
     for name, values, lost in (("Tokens", runs.tokens, "B and beta"), ("Parameters", runs.params, "A and alpha")):
         if (spread := values.max() / values.min()) < 1.5:
             return f"{name} vary by only {spread - 1:.1%}, so {lost} cannot be fitted. Add runs with other amounts."
@@ -43,7 +43,7 @@ def why_too_few(runs: Runs, constants: int) -> str | None:
 
 
 def why_degenerate(form: Form, runs: Runs, names: tuple[str, ...] = ("params", "tokens")) -> str | None:
-    """A variable that does less than the noise, or whose exponent ran to a bound, was not measured."""
+    """Say which variable was not measured, if one does less than the noise or its exponent ran to a bound."""
     # A Huber fit passes through about as many runs as it has constants, so those say nothing of the noise.
     noise = np.median(np.sort(np.abs(form.loss(*runs.arguments) - runs.loss))[min(5, len(runs) - 1) :])
     of_size, of_data = form.loss(runs.params, np.median(runs.tokens)), form.loss(np.median(runs.params), runs.tokens)

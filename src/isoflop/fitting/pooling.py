@@ -1,7 +1,7 @@
 """Finds a table that holds several series (corpora, optimizers, architectures), which no one law describes.
 
 A label marks series if the loss differs by it, at the same model and data, in one way all over the table. Where the
-series share no such runs, a smooth surface in N and D stands in for the partners.
+series share no such runs, a smooth surface in N and D stands in for the matches.
 """
 
 import math
@@ -28,7 +28,7 @@ _PASSES = 6
 # The least gap in ln(loss) and the least share of the scatter that a label must explain, by what else could cause it.
 _LIKE_FOR_LIKE = (0.003, 0.0)
 _TUNED_APART = (0.005, 0.5)
-_NO_PARTNERS = (0.01, 0.7)
+_UNMATCHED = (0.01, 0.7)
 _PERHAPS_SEEDS = (0.02, 0.7)  # all the runs of one seed share an offset too
 _PERHAPS_SORTED = (0.02, 0.97)  # seeds that are listed by their loss
 
@@ -41,9 +41,9 @@ _SETTING = re.compile(
 @dataclass(frozen=True)
 class Label:
     column: str | None
-    """None for the order in which repeats of one run appear."""
+    """The column, or None where the label is the order in which repeats of one run appear."""
     values: pd.Series
-    """For each run, as --where takes it."""
+    """The label of each run, as --where takes it."""
     in_part: bool = False
     """The values are patterns for one word of a name."""
 
@@ -52,8 +52,8 @@ class Label:
 class Pooled:
     label: Label
     gap: float
-    """Between the two series that are furthest apart, in ln(loss)."""
-    surprise: float
+    """The gap in ln(loss) between the two series that are furthest apart."""
+    significance: float
 
 
 def find_series(table: RunTable, runs: Runs) -> Pooled | None:
@@ -63,18 +63,20 @@ def find_series(table: RunTable, runs: Runs) -> Pooled | None:
     length = np.zeros(runs.group.max() + 1)
     np.maximum.at(length, runs.group, runs.tokens)
     runs = _sample(runs)
-    # A checkpoint's loss depends on how much of its schedule is still to come, so partners have one length.
+    # A checkpoint's loss depends on how much of its schedule is still to come, so matches have one length.
     cell, setting = combined(cells(runs), levels(length[runs.group], 0.1)), table.settings[runs.index]
     seed = pd.factorize(table.text("seed")[runs.index], use_na_sentinel=False)[0]
     seed *= seed.max() < len(runs) / 3  # seeds that few runs share give no series an offset
-    found = (_judged(label, runs, cell, setting, seed) for label in _labels(table, runs, combined(cell, setting, seed)))
-    return max(filter(None, found), key=_clarity, default=None)
+    found = (
+        _test_label(label, runs, cell, setting, seed) for label in _labels(table, runs, combined(cell, setting, seed))
+    )
+    return max(filter(None, found), key=_rank, default=None)
 
 
-def _clarity(pooled: Pooled) -> tuple[float, ...]:
-    """A column says more than a word in a name, and that more than the order of the rows. Of words, the plainest."""
+def _rank(pooled: Pooled) -> tuple[float, ...]:
+    """Rank labels: a column above a word in a name, and that above the order of the rows. Plainer words rank higher."""
     label = pooled.label
-    return bool(label.column), -label.values.nunique() * label.in_part, round(pooled.surprise, 3)
+    return bool(label.column), -label.values.nunique() * label.in_part, round(pooled.significance, 3)
 
 
 def check_one_series(table: RunTable, runs: Runs) -> None:
@@ -88,7 +90,7 @@ def about_pooled(table: RunTable, runs: Runs) -> Iterator[Diagnostic]:
 
 
 def _sample(runs: Runs) -> Runs:
-    """Of a long table, some of the pairs of N and D, with their runs kept together."""
+    """Sample the pairs of N and D in a long table, and keep each pair's runs together."""
     if len(runs) <= MOST_RESAMPLED:
         return runs
     rng = np.random.default_rng(0)
@@ -120,7 +122,7 @@ def _labels(table: RunTable, runs: Runs, repeat: Ints) -> Iterator[Label]:
 
 
 def _words_of(names: pd.Series) -> Iterator[pd.Series]:
-    """For each of the first and last places in names such as c4-d=96-muon, the pattern of its word: c4-*, *-muon."""
+    """Label names such as c4-d=96-muon by each of their first and last words, as patterns like c4-* and *-muon."""
     parts = {name: re.split(r"([-_/ :]+)", name) for name in names.unique()}
     for place in (0, 2, 4, 6, 8, -1, -3):
         patterns = {}
@@ -133,12 +135,12 @@ def _words_of(names: pd.Series) -> Iterator[pd.Series]:
 
 
 def _differ_in_letters(values: pd.Series) -> bool:
-    """As web and code do, but not s0 and s1, or 350M and 1B."""
+    """Tell whether values differ in words, as web and code do, but not s0 and s1, or 350M and 1B."""
     return len({re.sub(r"(?i)\d(?:e|[kmbt]\b)?|[\W_]", "", str(value).replace("_", " ")) for value in set(values)}) > 1
 
 
 def _restates_setting(label: Label) -> bool:
-    """For a label that changes only with the learning rate or batch size: is it one more name for them?"""
+    """Tell whether a label that changes only with the learning rate or batch size is one more name for them."""
     values = set(map(str, label.values))
     digits = "".join(sorted(re.sub(r"\D", "", value) for value in values))
     numbered = len(digits) == len(values) and digits in "0123456789"  # as in 0 and 1, or v1 and v2
@@ -146,8 +148,8 @@ def _restates_setting(label: Label) -> bool:
     return bool(_SETTING.search(named)) or not (numbered or _differ_in_letters(label.values))
 
 
-def _judged(label: Label, runs: Runs, cell: Ints, setting: Ints, seed: Ints) -> Pooled | None:
-    """By the closest partners that the table has: runs that differ in nothing else, in seed, in tuning, or none."""
+def _test_label(label: Label, runs: Runs, cell: Ints, setting: Ints, seed: Ints) -> Pooled | None:
+    """Test a label on the closest matches in the table: runs that differ in nothing else, in seed, or in tuning."""
     level = pd.factorize(label.values)[0]
     if not 0 < level.max() < min(_MOST_SERIES, len(runs) // 3):
         return None
@@ -155,31 +157,31 @@ def _judged(label: Label, runs: Runs, cell: Ints, setting: Ints, seed: Ints) -> 
     rows = np.flatnonzero((np.bincount(level) >= 3)[level] & (sizes >= 2)[level])
     tuned = combined(cell, setting)
     for stratum, needed in ((combined(tuned, seed), _LIKE_FOR_LIKE), (tuned, _PERHAPS_SEEDS)):
-        if len(paired := _with_partners(rows, stratum, level)):
+        if len(paired := _matched(rows, stratum, level)):
             if not label.column:
                 in_blocks = np.count_nonzero(np.diff(level[np.argsort(runs.index)])) < len(runs) / 4
                 needed = _PERHAPS_SEEDS if in_blocks else _PERHAPS_SORTED
-            return _tested(label, runs[paired], level[paired], stratum[paired], needed)
+            return _f_test(label, runs[paired], level[paired], stratum[paired], needed)
     if not label.column:
         return None
     trial = combined(cell, level)
     order = rows[np.lexsort((runs.loss[rows], trial[rows]))]
     best = order[np.unique(trial[order], return_index=True)[1]]
-    if len(paired := _with_partners(best, cell, level)):
+    if len(paired := _matched(best, cell, level)):
         # A label that only deals out one grid's runs favours whichever of its values got the most.
         deals_out = combined(trial, setting).max() > trial.max() and _count(setting, level) > 1.2 * _count(setting)
         if deals_out or _restates_setting(label):
             return None
-        return _tested(label, runs[paired], level[paired], cell[paired], _TUNED_APART)
+        return _f_test(label, runs[paired], level[paired], cell[paired], _TUNED_APART)
     best = best[(sizes >= 3)[level[best]]]
-    return _tested(label, runs[best], level[best], None, _NO_PARTNERS)
+    return _f_test(label, runs[best], level[best], None, _UNMATCHED)
 
 
 def _count(*labels: Ints) -> int:
     return int(combined(*labels).max()) + 1
 
 
-def _with_partners(rows: Ints, stratum: Ints, level: Ints) -> Ints:
+def _matched(rows: Ints, stratum: Ints, level: Ints) -> Ints:
     """The rows whose stratum has another level too. None at all if they are too few to judge by."""
     if not len(rows):
         return rows
@@ -188,20 +190,20 @@ def _with_partners(rows: Ints, stratum: Ints, level: Ints) -> Ints:
     return rows[kinds[stratum[rows]] > 1] if np.maximum(kinds - 1, 0).sum() >= 3 else rows[:0]
 
 
-def _tested(label: Label, runs: Runs, level: Ints, stratum: Ints | None, needed: tuple[float, float]) -> Pooled | None:
+def _f_test(label: Label, runs: Runs, level: Ints, stratum: Ints | None, needed: tuple[float, float]) -> Pooled | None:
     """An F test for a shift of each series, and else for a shift and a tilt, since series may cross."""
     if len(np.unique(level)) < 2:
         return None
     x, y = (np.log(values) - np.log(values).mean() for values in (runs.params, runs.tokens))
     for terms in (np.ones((1, len(runs))), np.array([np.ones(len(runs)), x, y])):
-        gap, share, surprise = _effect(runs, level, stratum, terms)
-        if gap >= needed[0] and share >= needed[1] and surprise > -math.log(_CHANCE):
-            return Pooled(label, gap, surprise)
+        gap, share, significance = _effect(runs, level, stratum, terms)
+        if gap >= needed[0] and share >= needed[1] and significance > -math.log(_CHANCE):
+            return Pooled(label, gap, significance)
     return None
 
 
 def _effect(runs: Runs, level: Ints, stratum: Ints | None, terms: Floats) -> tuple[float, float, float]:
-    """When each level has its own multiple of the terms: their gap, the share of scatter explained, and -ln(p)."""
+    """Fit each level its own multiple of the terms. Return their gap, the share of scatter explained, and -ln(p)."""
     design = np.hstack([np.eye(level.max() + 1)[level] * term[:, None] for term in terms])
     kept = np.arange(len(runs))
     for _ in range(_PASSES):  # each without the furthest runs of the last, since one that diverged would hide any gap
@@ -222,11 +224,11 @@ def _effect(runs: Runs, level: Ints, stratum: Ints | None, terms: Floats) -> tup
     gap = float(np.median(np.ptp(shifts[:, np.unique(level[rows])], axis=1)))
     share = 1 - float(left @ left / (loss @ loss))
     # Shifts that the baseline could almost absorb are huge, and explain next to nothing.
-    return min(gap, 10 * float(np.std(loss - left))), share, _surprise(share, rank, freedom)
+    return min(gap, 10 * float(np.std(loss - left))), share, _significance(share, rank, freedom)
 
 
 def _baseline(runs: Runs, stratum: Ints | None) -> tuple[Callable[[Floats], Floats], int]:
-    """What takes out of some columns all that the model and its data explain, and the degrees of freedom left."""
+    """Return a function that removes from columns all that N and D explain, and the degrees of freedom left."""
     if stratum is not None:
         member = np.unique(stratum, return_inverse=True)[1]
         return (
@@ -243,8 +245,8 @@ def _baseline(runs: Runs, stratum: Ints | None) -> tuple[Callable[[Floats], Floa
     return lambda columns: columns - basis @ (basis.T @ columns), len(runs) - basis.shape[1]
 
 
-def _surprise(share: float, rank: int, freedom: int) -> float:
-    """-ln of the chance that noise explains such a share: the tail of a beta distribution, by the midpoint rule."""
+def _significance(share: float, rank: int, freedom: int) -> float:
+    """Return -ln(p) for noise explaining this share: the tail of a beta distribution, by the midpoint rule."""
     a, b, rest = rank / 2, freedom / 2, min(max(1 - share, 1e-12), 1)
     integral = np.mean((1 - rest * ((np.arange(200) + 0.5) / 200) ** (1 / b)) ** (a - 1)) / b
     return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b) - b * math.log(rest) - math.log(integral + 1e-300)

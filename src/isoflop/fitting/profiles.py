@@ -26,13 +26,13 @@ class Minimum:
     """The parabola's vertex if `bracketed`, else the best size that was run."""
     bracketed: bool
     problem: str | None
-    """Why not: "few sizes" (under three), "smallest" or "largest" (that size is the best), or "not convex"."""
+    """Why it is not bracketed: "few sizes" (under three), "smallest" or "largest" (is the best), or "not convex"."""
     log_sd: float | None
     """The standard deviation of ln(params). None unless bracketed, and where nothing shows the noise."""
     window: tuple[float, float]
     """The least and greatest size that the parabola goes through."""
     parabola: tuple[float, float, float] | None
-    """c, so that the loss is c[0]·x² + c[1]·x + c[2] at x = ln(N / params)."""
+    """The coefficients c, such that the loss is c[0]·x² + c[1]·x + c[2] at x = ln(N / params)."""
     noise: float | None
     """The standard deviation of losses about the parabola, if it has more than three."""
 
@@ -90,7 +90,7 @@ def budget_minima(
 
 
 def optimal_size(minima: dict[float, Minimum]) -> Exponents | None:
-    """N* as a power of the budget, through the bracketed minima. None if they are fewer than two, or too close."""
+    """Fit N* as a power of the budget through the bracketed minima, unless they are under two or too close."""
     found = {budget: minimum for budget, minimum in minima.items() if minimum.bracketed}
     if len(found) < 2 or max(found) < 1.5 * min(found):
         return None

@@ -23,15 +23,15 @@ class Runs:
     loss: Floats
     flops: Floats
     budget: Floats
-    """NaN for a run that belongs to none."""
+    """The budget of each run, with NaN for a run that belongs to none."""
     unique_tokens: Floats
-    """Equal to `tokens` where nothing repeats."""
+    """The distinct tokens, which equal `tokens` where nothing repeats."""
     params_total: Floats
-    """Equal to `params` for a dense model."""
+    """The parameters of all experts, which equal `params` in a dense model."""
     experts: Floats
-    """1 for a dense model. Total over active parameters stands in where a table does not say."""
+    """The number of experts: 1 in a dense model, and total over active parameters where a table does not say."""
     group: Ints
-    """Branches and checkpoints of one training run share a number, since they share its luck."""
+    """A number that the branches and checkpoints of one training run share, since they share its noise."""
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -46,7 +46,7 @@ class Runs:
 
     @property
     def compute_6nd(self) -> Floats:
-        """As laws count it. A budget is the round number for that, unless the table counts FLOPs in another way."""
+        """The compute as laws count it. That is the round budget, unless the table counts FLOPs in another way."""
         return as_6nd(self.compute, 6 * self.params * self.tokens)
 
     @property
@@ -55,7 +55,7 @@ class Runs:
         return float(self.compute_6nd.min()), float(self.compute_6nd.max())
 
     def spent(self, budget: float, params: float) -> float:
-        """6ND for a model of this size at one of the budgets, going by the runs there."""
+        """Interpolate 6ND for a model of this size at one of the budgets, from the runs there."""
         there = self[self.budget == budget]
         size = levels(there.params)
         logs = means(size, np.log(there.params)), means(size, np.log(6 * there.params * there.tokens))
@@ -71,11 +71,11 @@ class Runs:
 
     @property
     def arguments(self) -> tuple[Floats, Floats, Floats, Floats]:
-        """What a form's `loss` takes."""
+        """The arguments that a form's `loss` takes."""
         return self.params, self.tokens, self.unique_tokens, self.params_total
 
     def thinned(self, most: int) -> "Runs":
-        """About so many runs at most, evenly spread by rank of compute. A rare kind of run is not lost."""
+        """Keep about `most` runs, evenly spread by rank of compute, without losing a rare kind of run."""
         if len(self) <= most:
             return self
         order = np.argsort(self.flops, kind="stable")

@@ -93,7 +93,7 @@ def isolated(runs: Runs, excess: Floats, far: Mask) -> Mask:
 
 
 def _not_the_best_setting(runs: Runs, setting: Ints) -> Mask:
-    """Settings are ranked by their mean over seeds, so that a lucky seed does not pick one."""
+    """Mark the runs whose setting lost. Settings are ranked by their mean over seeds, so no one seed picks the best."""
     cell = cells(runs)
     trial = combined(cell, setting)
     order = np.lexsort((trial, means(trial, runs.loss)[trial], cell))
@@ -102,7 +102,7 @@ def _not_the_best_setting(runs: Runs, setting: Ints) -> Mask:
 
 
 def _robust_law(runs: Runs) -> Form:
-    """With few runs a free law would bend to pass through a diverged one, so it gets typical exponents."""
+    """Fit a law to judge runs by. A few runs get typical exponents, or it would bend to a diverged one."""
     surface = Surface(runs.thinned(MOST_RESAMPLED))
     problem = surface.problem({K: 1, P: 0.3, Q: 0.3} if len(runs) < _FEW else {}, DELTA)
     problem.upper[[P, Q]] = np.minimum(problem.upper[[P, Q]], 1.0)

@@ -14,7 +14,7 @@ import numpy as np
 from isoflop.laws.form import Floats, floats
 
 Model = Callable[[Floats], tuple[Floats, Floats]]
-"""From constants (problems, p) to residuals (problems, n) and their derivatives (problems, p, n)."""
+"""A function from constants (problems, p) to residuals (problems, n) and their derivatives (problems, p, n)."""
 
 _BLOCK = 24_000  # residuals solved together: enough to hide Python's overhead, and few enough to stay in cache
 
@@ -41,7 +41,7 @@ class Problem:
     """A constant whose bounds are equal is held."""
     delta: float
     prior: Model = _no_prior
-    """More residuals. They have no weights, and count as half their squared distance from their anchors."""
+    """The prior's residuals, which have no weights and count as half their squared distance from their anchors."""
 
 
 def huber(residuals: Floats, delta: float) -> Floats:
@@ -112,12 +112,12 @@ def _descend(
 def _step(
     problem: Problem, constants: Floats, residuals: Floats, slopes: Floats, weights: Floats, anchors: Floats, mu: Floats
 ) -> Floats:
-    strain, strain_slopes = problem.prior(constants)
+    prior, prior_slopes = problem.prior(constants)
     pull = weights * np.clip(residuals, -problem.delta, problem.delta)
-    gradient = (slopes @ pull[..., None] + strain_slopes @ (strain - anchors)[..., None])[..., 0]
+    gradient = (slopes @ pull[..., None] + prior_slopes @ (prior - anchors)[..., None])[..., 0]
     size = np.abs(residuals)
     curvature = weights * np.where(size <= problem.delta, 1, np.minimum(mu, 1)[:, None] * problem.delta / size)
-    hessian = (slopes * curvature[:, None]) @ slopes.mT + strain_slopes @ strain_slopes.mT
+    hessian = (slopes * curvature[:, None]) @ slopes.mT + prior_slopes @ prior_slopes.mT
     free = ~(((constants <= problem.lower) & (gradient >= 0)) | ((constants >= problem.upper) & (gradient <= 0)))
     diagonal = np.einsum("rpp->rp", hessian)  # a view
     diagonal += (1e-5 * mu[:, None] ** 2 + 1e-12) * (diagonal + 1e-6 * diagonal.max(axis=1, keepdims=True)) + 1e-30

@@ -130,7 +130,7 @@ def _study_table(rows: pd.DataFrame, loss: str, where: Mapping[str, str]) -> Tab
 
 
 def _mixtures(table: RunTable, params: Floats) -> tuple[Floats, Floats]:
-    """Total parameters and experts. A dense model's total, which only adds an embedding, is not an expansion."""
+    """Return total parameters and experts. A dense model's total only adds an embedding, so it counts as N."""
     total, experts = table.column("params_total"), table.column("experts")
     named_active = "params_active" in table.columns
     if np.isfinite(experts).any():
@@ -149,7 +149,7 @@ def _mixtures(table: RunTable, params: Floats) -> tuple[Floats, Floats]:
 
 
 def _adds_embeddings(params: Floats, total: Floats) -> bool:
-    """Embeddings grow as the width or its square, so more slowly than N. Idle experts grow as fast as N does."""
+    """Tell embeddings, which grow more slowly than N, from idle experts, which grow as fast."""
     known = np.isfinite(total)
     params, added = params[known], (total - params)[known]
     if (added <= 0).any() or params.max() < 2 * params.min():
@@ -158,7 +158,7 @@ def _adds_embeddings(params: Floats, total: Floats) -> bool:
 
 
 def _groups(table: RunTable) -> Ints:
-    """By job, else by run, else each row alone. Names are reused, so a group never spans sizes."""
+    """Group rows by job, or else by run, or else each alone. Names get reused, so a group never spans sizes."""
     names = np.where(pd.isna(table.text("job")), table.text("run"), table.text("job"))
     label = pd.factorize(names)[0]
     label = np.where(label < 0, label.max() + 1 + np.arange(len(label)), label)

@@ -110,7 +110,7 @@ class Surface:
         return np.log(Form(**self._fields(constants.T[..., None])).loss(*self.runs.arguments) / self.runs.loss)
 
     def _dense_model(self) -> Model:
-        """`_residuals` for a dense law on fresh data, with exact derivatives: several times quicker."""
+        """Compute `_residuals` for a dense law on fresh data with exact derivatives, which is several times quicker."""
         x, y = np.log(self.runs.params) - self.centre[0], np.log(self.runs.tokens) - self.centre[1]
         target = np.log(self.runs.loss)
 

@@ -31,7 +31,7 @@ def kaplan_rule(flops: float) -> tuple[float, float]:
 
 
 def lifetime_flops(params: ArrayLike, tokens: ArrayLike, serve_tokens: float = 0.0) -> Floats:
-    """6ND to train, and 2N for each token served."""
+    """The FLOPs of a model's life: 6ND to train, and 2N for each token served."""
     return floats(params) * (6 * floats(tokens) + 2 * serve_tokens)
 
 

@@ -13,14 +13,14 @@ SERVING_BYTES_PER_PARAM = 2
 @dataclass(frozen=True)
 class Cluster:
     gpu: Gpu | None
-    """None when only a sustained rate is known."""
+    """The card, or None when only a sustained rate is known."""
     gpus: int
     flops_per_second: float
     """What one GPU sustains while it trains."""
     lost: float = 0.0
     """The share of wall-clock time lost to restarts. It is paid for like the rest."""
     price: float | None = None
-    """Dollars a GPU-hour."""
+    """The price of a GPU-hour in dollars."""
     watts: float | None = None
     power_overhead: float = 1.5
     """Power at the wall over the power of the GPUs alone: hosts, network and cooling."""

@@ -10,16 +10,16 @@ from isoflop.errors import UserError
 class Gpu:
     name: str
     peak_flops: float
-    """Dense bf16 with fp32 accumulation, per second. Data sheets lead with the sparse figure, which is twice this."""
+    """The dense bf16 FLOP/s with fp32 accumulation. Data sheets lead with the sparse figure, which is twice this."""
     memory_bytes: float
     watts: float
     """The board's power limit."""
     fp32_flops: float
-    """Without tensor cores, which is how torch multiplies fp32 by default."""
+    """The FLOP/s without tensor cores, which is how torch multiplies fp32 by default."""
     bandwidth: float
-    """Of its memory, in bytes a second."""
+    """The memory bandwidth in bytes a second."""
     bf16: bool = True
-    """Where false, `peak_flops` is that of fp16."""
+    """Whether the card has native bf16. If not, `peak_flops` is that of fp16."""
 
 
 # Each card, and the name that its driver reports.

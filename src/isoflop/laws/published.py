@@ -1,4 +1,4 @@
-"""Laws from the literature. Their intervals hold the usual error of form, and no noise of their own."""
+"""Laws from the literature. Their intervals hold a typical error of the formula, and no noise of their own."""
 
 import math
 

@@ -34,7 +34,7 @@ def write_comparison(found: Comparison, folder: Path) -> Path:
 
 
 def _figure(found: Comparison) -> Figure:
-    """Both frontiers, the multiplier along them, and the multiplier on each held-out set."""
+    """Draw both frontiers, the multiplier along them, and the multiplier on each held-out set."""
     panels = 3 if found.held_out else 2
     figure = Figure(figsize=(4.8 * panels, 4.2), layout="constrained", dpi=150)
     axes = figure.subplots(1, panels)

@@ -132,7 +132,7 @@ def of_fit(fit: Fit) -> Contents:
 
 
 def of_study(study: Study) -> Contents:
-    """Refits the study first, unless its fit.json is of the very runs that it has now."""
+    """Gather a study's report. The study is fitted again first, unless its fit.json is of the runs that it has now."""
     states = study.states()
     try:
         contents = of_fit(_current_fit(study))

@@ -1,4 +1,4 @@
-"""report.html from the contents and its figures. The template escapes every value, so names stay text."""
+"""Renders report.html from its contents and figures. The template escapes every value, so names stay text."""
 
 import base64
 import math

@@ -35,11 +35,11 @@ class Finding:
 class Step:
     text: str
     command: str = ""
-    """To be typed in the report's folder, wherever that has been moved to."""
+    """A command to type in the report's folder, wherever that has been moved to."""
 
 
 def findings(contents: Contents) -> list[Finding]:
-    """The gravest first."""
+    """Judge the answer in every way, with the gravest finding first."""
     tests = (_finished, _bracketed, _agreement, _parametric_loss, _backtest, _checked, _reach)
     found = [finding for test in tests for finding in test(contents)]
     return sorted(found, key=lambda finding: -list(_VERDICTS).index(finding.grade))

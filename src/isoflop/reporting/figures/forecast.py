@@ -117,7 +117,7 @@ def frontier(contents: Contents) -> Figure | None:
 
 
 def backtest(contents: Contents) -> Figure | None:
-    """One group of runs for each distance, from the smallest model to the largest; then the checked forecasts."""
+    """Draw a group of runs for each back-test, from the smallest model to the largest, and then the check runs."""
     tests = contents.law.backtest if contents.law else ()
     groups = [(format_count(test.distance, 2) + "×", _some(test.points)) for test in tests]
     if checked := [(one.loss, one.low, one.high, one.predicted) for one in contents.checks if one.loss]:

@@ -24,7 +24,7 @@ _STAR: dict[str, Any] = {"marker": "*", "markersize": 14, "linestyle": "", "mark
 
 
 def isoflop(contents: Contents, number: int = 0) -> Figure | None:
-    """One kind of run. The first kind is the one that Approach 2 reports."""
+    """Draw the curves of one kind of run. The first kind is the one that Approach 2 reports."""
     if number >= len(contents.curves):
         return None
     series = contents.curves[number]
@@ -111,7 +111,7 @@ def _keys(profiles: Sequence[Profile]) -> list[Line2D]:
 
 
 def _name_budgets(figure: Figure, axes: Axes, series: Curves, curves: Sequence[Runs], colours: Any) -> None:
-    """Beside each curve where there is room, else in a legend."""
+    """Name each budget beside its curve where there is room, or else in a legend."""
     names = [format_flops(profile.budget, 2) for profile in series.profiles]
     limits = axes.get_xlim()
     if len(curves) <= _MOST_ANNOTATED and all(map(len, curves)):

@@ -26,10 +26,10 @@ from isoflop.text import printable
 BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
 INK, GREY = "#1c2128", "#6e7781"
 BEYOND = "#f7f2e8"
-"""Behind the range that no run reached."""
+"""The background of the range that no run reached."""
 KINDS = tuple(zip((BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY), "osD^vP", strict=True))
 RAMP = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.78, 0.02, 256)))
-"""For ordered values: darker is greater. Viridis without its yellow, which is lost on white."""
+"""The colours of ordered values, where darker is greater: viridis without its yellow, which is lost on white."""
 
 PARAMS, TOKENS, FLOPS = "Parameters, N", "Training tokens, D", "Training FLOPs, C = 6ND"
 DASHED = (0, (4, 2))
@@ -69,7 +69,7 @@ _MOST_TICKS = 8
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Draw and save inside this. The user's own Matplotlib settings neither apply nor change."""
+    """Apply our style while drawing and saving. The user's own Matplotlib settings neither apply nor change."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_RC)
@@ -93,7 +93,7 @@ def panel(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
 
 
 def padded(values: ArrayLike, share: float = 0.05) -> tuple[float, float]:
-    """Limits for a logarithmic axis."""
+    """Choose limits for a logarithmic axis, with a margin around the values."""
     low, high = float(np.min(floats(values))), float(np.max(floats(values)))
     margin = max((high / low) ** share, 1.3 if high < 1.2 * low else 1.0)
     return low / margin, high * margin
@@ -156,7 +156,7 @@ def dot_area(count: int) -> float:
 
 
 def legend(axes: Axes, columns: int = 2, first: Sequence[Any] = ()) -> None:
-    """Under the axes, where it can cover no data; in fewer columns if it would be too wide."""
+    """Put a legend under the axes, where it can cover no data, in fewer columns if it would be too wide."""
     handles = [*first, *axes.get_legend_handles_labels()[0]]
     for count in range(columns if handles else 0, 0, -1):
         drawn = axes.figure.legend(handles=handles, loc="outside lower center", ncols=count)

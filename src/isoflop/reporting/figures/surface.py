@@ -47,7 +47,7 @@ def contours(contents: Contents) -> Figure | None:
 
 
 def _measured_range(axes: Axes, law: Law) -> None:
-    """White within the runs' sizes, tokens and compute; and the best runs' path, dashed where it leaves that."""
+    """Whiten the range of the runs, and draw the path of the best runs, dashed where it leaves that range."""
     span = law.span
     sizes = np.geomspace(*span.params, 100)
     most = np.clip(span.flops[1] / 6 / sizes, *span.tokens)
@@ -87,7 +87,7 @@ def residuals(contents: Contents) -> Figure | None:
 
 
 def one_variable(contents: Contents) -> Figure | None:
-    """For runs that lie on one line, and so give a law in N or in D but not in both."""
+    """Draw the law of runs that lie on one line, and so give a law in N or in D but not in both."""
     runs, law = contents.runs, contents.fit.one_variable if contents.fit else None
     if not runs or not law:
         return None
