@@ -1,4 +1,4 @@
-# https://huggingface.co/datasets/allenai/c4
+# English web text: https://huggingface.co/datasets/allenai/c4
 name: c4
 sources:
   c4:

@@ -1,4 +1,4 @@
-# https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu
+# Educational web text: https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu
 name: fineweb_edu
 sources:
   fineweb_edu:

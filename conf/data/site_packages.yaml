@@ -1,4 +1,4 @@
-# The source of the installed packages, without near-duplicates. For a GPU that has no network.
+# The installed packages' Python and C++ headers, without near-duplicate files. For a GPU that has no network.
 name: site_packages
 sources:
   site_packages:

@@ -1,4 +1,4 @@
-# https://huggingface.co/datasets/roneneldan/TinyStories
+# Short synthetic stories: https://huggingface.co/datasets/roneneldan/TinyStories
 name: tinystories
 sources:
   tinystories:

@@ -1,5 +1,7 @@
-# One array task for each job, on the cluster's default partition. docs/slurm.md lists the keys.
-# For your own cluster, put a file like this one in my-conf/launcher/ and add --config-dir my-conf.
+# One array task for each job, on the cluster's default partition.
+
+# docs/config.md lists the keys. For your own cluster, put a file like this one in my_conf/launcher/, and add
+# --config-dir my_conf.
 name: slurm
 partition: null
 account: null

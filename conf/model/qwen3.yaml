@@ -1,3 +1,3 @@
-# A Llama with QK-norm. The `scale` group gives the sizes.
+# Qwen3, which is a Llama with QK-norm. The `scale` group gives the sizes.
 name: qwen3
 architecture: qwen3

@@ -1,4 +1,4 @@
-# For scale=tiny on a CPU, where no published rule holds. docs/tune.md compares it with what `isoflop tune` finds.
+# For scale=tiny on a CPU, where no published rule holds. docs/methods.md compares it with what `isoflop tune` finds.
 name: tiny
 lr: {scale: 0.16, width: -1}
 batch_size: {scale: 0.3788, params: 0.703}

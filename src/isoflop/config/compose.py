@@ -1,4 +1,4 @@
-"""Hydra overrides into checked configs, one for each study."""
+"""Composes Hydra overrides into validated configs, one for each study."""
 
 import dataclasses
 import difflib
@@ -28,9 +28,9 @@ from isoflop.files import shipped
 
 MAX_STUDIES = 64
 GROUPS = ("experiment", "scale", "data", "model", "recipe", "launcher")
-SHARED = ("launcher", "wandb", "cache_dir")
+MULTIRUN_SHARED_KEYS = ("launcher", "wandb", "cache_dir")
 """The studies of a multirun run together, so these cannot differ between them."""
-NOT_HYDRAS = (
+HYDRA_SETTINGS_REFUSAL = (
     "isoflop runs the study itself, so Hydra's own settings have no effect. Use dir=... for the folder, --multirun for "
     "several studies, and launcher=slurm for a cluster."
 )
@@ -52,7 +52,7 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
     try:
         config = from_plain(Config, plain)
     except ValidationError as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(_validation_message(error)) from None
     if "sweep.gpu" in given and config.sweep.gpu and config.train.device == "cpu":
         raise UserError("sweep.gpu has no effect, since this study trains on the CPU. Add experiment=h100_1h, say.")
     if "sweep.default_budgets" in given and config.sweep.budgets:
@@ -92,7 +92,9 @@ def compose_many(overrides: Sequence[str], config_dir: str | Path | None = None)
         compose([*fixed, *(f"{key}={value}" for key, value in zip(keys, combination, strict=True))], config_dir)
         for combination in combinations
     ]
-    if key := next((key for key in SHARED if any(getattr(c, key) != getattr(configs[0], key) for c in configs)), None):
+    if key := next(
+        (key for key in MULTIRUN_SHARED_KEYS if any(getattr(c, key) != getattr(configs[0], key) for c in configs)), None
+    ):
         raise UserError(f"The studies of a --multirun run together, so they share one {key}. Give it one value.")
     if len({config.dir for config in configs}) == len(configs) and {"dir", "name"} & set(keys):
         return configs
@@ -115,7 +117,7 @@ def overridden(config: Config, overrides: Sequence[str]) -> Config:
             OmegaConf.update(node, override.key_or_group, override.value(), merge=False)
         changed = from_plain(Config, OmegaConf.to_container(node))
     except ValidationError as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(_validation_message(error)) from None
     return dataclasses.replace(
         changed, dir=config.dir, cache_dir=_absolute(changed.cache_dir), data=changed.data.resolved()
     )
@@ -136,19 +138,19 @@ def _parse(overrides: Sequence[str]) -> list[Any]:
         ) from None
     for override in parsed:
         if re.match(r"hydra[./](?!searchpath)", override.key_or_group):
-            raise UserError(f"{override.input_line}: {NOT_HYDRAS}")
+            raise UserError(f"{override.input_line}: {HYDRA_SETTINGS_REFUSAL}")
     return parsed
 
 
 def _check_file(file: Path) -> None:
-    """Refuses what YAML or Hydra would take in silence for something else."""
+    """Refuses values in a user's config file that YAML or Hydra would silently misread or ignore."""
     for token in yaml.scan(file.read_bytes()):
         if isinstance(token, yaml.ScalarToken) and token.plain and token.start_mark:
             where = f"{file}, line {token.start_mark.line + 1}"
             if re.fullmatch(r"\d+(:[0-5]?\d)+", token.value):
                 raise UserError(f"{where}: YAML reads {token.value} as a number in base 60. Put it in quotes.")
             if re.match(r"override /?hydra/", token.value) or (token.value, token.start_mark.column) == ("hydra", 0):
-                raise UserError(f"{where}: {NOT_HYDRAS}")
+                raise UserError(f"{where}: {HYDRA_SETTINGS_REFUSAL}")
 
 
 def _compose_plain(overrides: Sequence[str], config_dir: str | Path | None) -> tuple[Any, Mapping[str, Any]]:
@@ -177,7 +179,7 @@ def _compose_plain(overrides: Sequence[str], config_dir: str | Path | None) -> t
         raise UserError(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError, ValueError) as error:
         if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-            raise UserError(_unknown_key(unknown[1])) from None
+            raise UserError(_unknown_key_message(unknown[1])) from None
         cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
         raise UserError(f"Cannot compose the config: {' '.join(str(error).split())}{cause}") from None
 
@@ -202,18 +204,18 @@ def _keys(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _keys(value, f"{prefix}{name}.")
 
 
-def _unknown_key(key: str) -> str:
+def _unknown_key_message(key: str) -> str:
     known = ["experiment", *_keys(_defaults(Config))]
     near = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1, 0.75)
     hint = f"Did you mean {near[0]}?" if near else "`isoflop plan --cfg job` lists the keys."
     return f"Unknown config key {key}. {hint}"
 
 
-def _explain(error: ValidationError) -> str:
+def _validation_message(error: ValidationError) -> str:
     problem = error.errors()[0]
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "unexpected_keyword_argument":
-        return _unknown_key(key)
+        return _unknown_key_message(key)
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")
     shown = "" if problem["type"] in ("value_error", "missing") else f", not {problem['input']!r}"
     return f"Bad {key}: {message[0].lower()}{message[1:]}{shown}."

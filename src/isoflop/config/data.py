@@ -1,4 +1,4 @@
-"""The `data` group: what is trained on, how it is tokenized, and what is held out."""
+"""The `data` section: what is trained on, how it is tokenized, and what is held out."""
 
 from dataclasses import field, replace
 from pathlib import Path
@@ -10,19 +10,19 @@ from isoflop.config.fields import Amount, Count, record
 from isoflop.errors import UserError
 
 BYTES_VOCAB_SIZE = 257
-"""Every byte, and the end token."""
+"""The byte tokenizer has one token for each byte, and the end token."""
 BPE_VOCAB_SIZE = 8192
 TRAINING_SHARE = 0.05
-"""The most that one held-out set takes away from a source that is also trained on."""
+"""The largest share of a training source that one held-out set takes by default."""
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=100)]
 Paths = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda value: [str(path) for path in _listed(value)]),
+    BeforeValidator(lambda value: [str(path) for path in _as_list(value)]),
 ]
 
 
-def _listed(value: object) -> list[object]:
+def _as_list(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
@@ -35,26 +35,26 @@ class Source:
     """One body of text. Exactly one of `files`, `hub` and `python` says where it is."""
 
     files: Paths = ()
-    """Files, folders or globs: text, JSON Lines (both also compressed), Parquet or Arrow."""
+    """Local files, folders or globs, in any format that `data.files` accepts."""
     hub: Annotated[str, Field(pattern=r"^\w[\w.-]*(/[\w.-]+)?$")] | None = None
     """A data set on the Hugging Face Hub, as owner/name. It is streamed only as far as the plan needs."""
     python: Literal["stdlib", "site_packages"] | None = None
-    """Source code that is installed with this Python."""
+    """Use the source code of this Python's standard library or installed packages as the text."""
     subset: str | None = None
-    """The Hub data set's configuration."""
+    """The name of the Hub data set's configuration."""
     split: str = "train"
-    """The Hub data set's split."""
+    """The split of the Hub data set to read."""
     revision: str | None = None
     """The Hub data set's branch, tag or commit. A study keeps the commit that it first saw."""
     size_bytes: Count | None = None
-    """About how much text the Hub data set holds, so that `plan` can show epochs offline."""
+    """The rough size of the Hub data set's text, so that `plan` can show epochs offline."""
     text_column: str | None = None
-    """The column with the text, if it is not `data.text_column`."""
+    """The column that holds this source's text. By default it is `data.text_column`."""
     weight: Amount = 1.0
-    """This source's share of the tokens, relative to the others."""
+    """This source's share of the training tokens, relative to the other sources."""
 
     @model_validator(mode="after")
-    def _is_in_one_place(self) -> Self:
+    def _check_location(self) -> Self:
         if sum(map(bool, (self.files, self.hub, self.python))) != 1:
             raise ValueError("a source needs exactly one of files, hub and python")
         if not self.hub and (self.subset or self.revision or self.size_bytes or self.split != "train"):
@@ -70,18 +70,18 @@ class HeldOutConfig:
     """Documents that every run is scored on and none is trained on. By default, a sample of the training mix."""
 
     files: Paths = ()
-    """Draw it from these files, folders or globs."""
+    """Draw the set from these files, folders or globs."""
     source: Name | None = None
-    """Draw it from the training source of this name."""
+    """Draw the set from the training source of this name."""
     sources: dict[Name, Source] = field(default_factory=dict)
-    """Draw it from these sources, by weight."""
+    """Draw the set from these sources, by weight."""
     bytes: Count | None = None
-    """Its size, if it is not `data.held_out_bytes`."""
+    """The size of the set in bytes. By default it is `data.held_out_bytes`."""
     max_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The most of a source that it may take: by default 5% of one that is trained on, and all of any other."""
+    """The largest share of a source that the set may take: by default 5% of a training source, and all of another."""
 
     @model_validator(mode="after")
-    def _is_in_one_place(self) -> Self:
+    def _check_location(self) -> Self:
         if sum(map(bool, (self.files, self.source, self.sources))) > 1:
             raise ValueError("a held-out set takes only one of files, source and sources")
         return self
@@ -89,29 +89,31 @@ class HeldOutConfig:
 
 @record
 class DataConfig:
+    """The corpus, its tokenizer and its held-out sets."""
+
     name: Name = "local"
-    """What the study and its default held-out set call this corpus."""
+    """The name of the corpus and of its default held-out set."""
     files: Paths = ()
-    """Your own corpus: files, folders or globs. It takes the place of a config's only source."""
+    """Your own corpus, as files, folders or globs. It replaces a config's only source, and is refused beside a mix."""
     text_column: str = "text"
-    """The column with the text, in JSON Lines, Parquet, Arrow and Hub data."""
+    """The column that holds the text in tabular and JSON data. A dot names a nested field, as in `doc.body`."""
     sources: dict[Name, Source] = field(default_factory=dict)
-    """The sources to mix, by name."""
+    """The sources of a training mix, by name."""
     tokenizer: Annotated[str, Field(min_length=1)] = "bpe"
-    """`bytes`, `bpe` (trained on this corpus), or a Hugging Face tokenizer's name, folder or tokenizer.json."""
+    """The tokenizer: `bytes`, `bpe` (trained on this corpus), a Hub name, a saved folder or a `tokenizer.json`."""
     vocab_size: Annotated[Count, Field(ge=BYTES_VOCAB_SIZE, le=2**20)] | None = None
-    """The size of the BPE, 8192 by default. With a Hugging Face tokenizer, a size to pad its vocabulary to."""
+    """The vocabulary size of `bpe`, 8192 by default. A Hugging Face tokenizer's vocabulary is padded to this size."""
     tokenizer_sources: dict[Name, Source] = field(default_factory=dict)
-    """What the BPE is trained on, if it is not the training mix."""
+    """The sources of the 16 MB sample on which the BPE is trained. By default they are the training mix."""
     held_out: dict[Name, HeldOutConfig] = field(default_factory=dict)
-    """The held-out sets, by name; the first gives `loss`. By default one, drawn from the training mix."""
+    """The held-out sets by name, of which the first gives `loss`. By default one is drawn from the training mix."""
     held_out_bytes: Annotated[Count, Field(le=10**9)] = 8_000_000
     """The size of each held-out set, in bytes of text."""
     max_epochs: Annotated[float, Field(ge=1)] = 1.0
-    """How many times a run may read a source. A plan that needs more is refused."""
+    """How many times a run may read a source's distinct text. A plan that needs more is refused."""
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _check(self) -> Self:
         if self.files and len(self.sources) > 1:
             raise ValueError(
                 f"data.files cannot stand beside the mix of {', '.join(self.sources)}. Add data=local to train on "
@@ -131,13 +133,13 @@ class DataConfig:
 
     @property
     def tokenizer_file(self) -> Path | None:
-        """Where the tokenizer is, if it is given as a path."""
+        """The tokenizer's absolute path, or None if it is given by name."""
         path = Path(self.tokenizer).expanduser()
         looks_local = self.tokenizer.startswith((".", "/", "~")) or path.suffix == ".json" or path.exists()
         return path.absolute() if looks_local and self.tokenizer not in ("bytes", "bpe") else None
 
-    def _filled(self, sources: dict[str, Source]) -> dict[str, Source]:
-        """Sorted by name, with absolute paths, a text column, and weights that sum to one."""
+    def _normalized(self, sources: dict[str, Source]) -> dict[str, Source]:
+        """The sources sorted by name, with absolute paths, a text column, and weights that sum to one."""
         total = sum(source.weight for source in sources.values())
         return {
             name: replace(
@@ -149,13 +151,13 @@ class DataConfig:
         }
 
     def mix(self) -> dict[str, Source]:
-        """The training sources, with nothing left to a default."""
+        """The training sources, with every default filled in."""
         if not self.files and not self.sources:
             raise UserError("There is no corpus. Name yours with data.files=corpus/ or data.files=[a.jsonl,b.txt].")
-        return self._filled(self.sources or {self.name: Source(files=self.files)})
+        return self._normalized(self.sources or {self.name: Source(files=self.files)})
 
     def tokenizer_mix(self) -> dict[str, Source]:
-        return self._filled(self.tokenizer_sources) or self.mix()
+        return self._normalized(self.tokenizer_sources) or self.mix()
 
     def held_out_sets(self) -> dict[str, HeldOutConfig]:
         """The held-out sets, each with its `sources`, `bytes` and `max_share` filled in."""
@@ -163,9 +165,9 @@ class DataConfig:
         trained = [replace(source, weight=1) for source in mix.values()]
         for name, held in (self.held_out or {self.name: HeldOutConfig()}).items():
             if held.files:
-                sources = self._filled({name: Source(files=held.files)})
+                sources = self._normalized({name: Source(files=held.files)})
             else:
-                sources = self._filled({held.source: mix[held.source]} if held.source else held.sources) or mix
+                sources = self._normalized({held.source: mix[held.source]} if held.source else held.sources) or mix
             is_trained = any(replace(source, weight=1) in trained for source in sources.values())
             share = held.max_share or (TRAINING_SHARE if is_trained else 1.0)
             sets[name] = HeldOutConfig(sources=sources, bytes=held.bytes or self.held_out_bytes, max_share=share)

@@ -1,4 +1,4 @@
-"""What config sections and stored records are made of: frozen dataclasses that check their fields."""
+"""Validated frozen dataclasses and their field types, used by config sections and stored records."""
 
 import functools
 from collections.abc import Callable
@@ -47,13 +47,13 @@ def _parsed_by(parse: Callable[..., float], *arguments: str) -> Callable[[Any], 
 Amount = Annotated[float, BeforeValidator(_parsed_by(parse_count))]
 """A positive, finite number, which may be typed 7e9 or 7B."""
 Count = Annotated[int, BeforeValidator(_parsed_by(parse_count))]
-"""A whole Amount."""
+"""A positive integer, which may be typed 7e9 or 7B."""
 Hours = Annotated[float, BeforeValidator(_parsed_by(parse_duration, "hours"))]
-"""A duration, which may be typed with any unit: 30m is 0.5."""
+"""A duration in hours, which may be typed with any unit: 30m is 0.5."""
 Minutes = Annotated[float, BeforeValidator(_parsed_by(parse_duration, "minutes"))]
 WholeMinutes = Annotated[int, BeforeValidator(_parsed_by(parse_duration, "minutes"))]
 WholeSeconds = Annotated[int, BeforeValidator(_parsed_by(parse_duration, "seconds"))]
 Share = Annotated[float, Field(gt=0, lt=1)]
 NonNegative = Annotated[float, Field(ge=0)]
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-"""Marks a tuple field that also takes a lone value."""
+"""Marks a tuple field that also accepts a single value."""

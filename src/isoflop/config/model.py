@@ -1,4 +1,4 @@
-"""A family of transformer shapes."""
+"""The `model` section: a family of transformer shapes."""
 
 from typing import Literal, Self
 
@@ -11,26 +11,34 @@ Architecture = Literal["qwen3", "llama", "qwen3_moe"]
 
 @record
 class ModelConfig:
+    """The model family: one transformer shape for each width."""
+
     name: str = "custom"
+    """A label for the model family."""
     architecture: Architecture = "qwen3"
-    """A transformers `model_type`."""
+    """The architecture, named by its `model_type` in transformers."""
     seq_len: Count = 512
-    """The context, in tokens."""
+    """The context length in tokens."""
     min_width: Count = 128
+    """The smallest width (hidden size) in the family."""
     width_multiple: Count = 64
+    """Every width in the family is a multiple of this number."""
     head_dim: Count = 64
+    """The dimension of an attention head, which must be even."""
     min_heads: Count = 1
-    """A model too narrow for this many heads of `head_dim` gets smaller heads."""
+    """The fewest attention heads. A model too narrow for this many heads of `head_dim` gets smaller heads."""
     aspect_ratio: Amount = 64
-    """Width over depth."""
+    """A model's width divided by its number of layers."""
     min_layers: Count = 2
+    """The fewest layers that the aspect ratio may give a model."""
     mlp_ratio: Amount = 8 / 3
-    """The gated MLP's inner width over the model's. With experts, that of the active ones together."""
+    """The gated MLP's inner width divided by the model's width. With experts, it counts the active ones together."""
     experts: NonNegativeInt = 0
+    """The number of experts in every layer, or 0 for a dense model."""
     top_k: NonNegativeInt = 0
-    """How many experts each token uses."""
+    """The number of experts that each token uses, or 0 for a dense model."""
     ladder_step: Amount = 1.3
-    """Each size on the ladder has at least this many times the parameters of the one below."""
+    """The least ratio of parameters between neighbouring sizes of a sweep."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,4 +1,4 @@
-"""How a model is trained: everything here can move a loss."""
+"""The `recipe` section: hyperparameters, and the rules that scale them with the model."""
 
 from typing import Annotated, Literal
 
@@ -13,14 +13,23 @@ Exponent = Annotated[float, Field(ge=-3, le=3)]
 
 @record
 class Rule:
-    """scale · (N / at_params)^params · width^width · D^tokens · C^flops. A rule in D or C rules out shared trunks."""
+    """A power law: scale · (N / at_params)^params · width^width · D^tokens · C^flops.
+
+    A bare number is a constant. Runs share no trunk under a rule that depends on D or C.
+    """
 
     scale: Amount
+    """The coefficient of the rule."""
     at_params: Amount = 1.0
+    """The reference parameter count by which N is divided."""
     params: Exponent = 0.0
+    """The exponent of the parameter count N."""
     width: Exponent = 0.0
+    """The exponent of the model's width."""
     tokens: Exponent = 0.0
+    """The exponent of the training tokens D."""
     flops: Exponent = 0.0
+    """The exponent of the budget C."""
 
 
 _ConstantAllowed = BeforeValidator(lambda value: value if isinstance(value, dict | Rule) else {"scale": value})
@@ -28,32 +37,43 @@ _ConstantAllowed = BeforeValidator(lambda value: value if isinstance(value, dict
 
 @record
 class Beta2Rule:
-    """Adam's second moment has a half-life of so many tokens, so that beta2 falls as the batch grows."""
+    """Adam's beta2 as a function of the batch size: 0.5^(batch / half_life_tokens), kept between two bounds."""
 
     half_life_tokens: Amount = 7e6
+    """The half-life of Adam's second moment, in tokens."""
     low: Share = 0.95
+    """The lowest beta2, which large batches get."""
     high: Share = 0.99
+    """The highest beta2, which small batches get."""
 
 
 @record
 class RecipeConfig:
+    """The hyperparameters of training with AdamW. Every key here but `name` can change a loss."""
+
     name: str = "custom"
+    """A label for the recipe."""
     lr: Annotated[Rule, _ConstantAllowed]
     """The peak learning rate."""
     batch_size: Annotated[Rule, _ConstantAllowed]
-    """Tokens in a step."""
+    """The batch size in tokens, which is rounded to whole sequences."""
     warmup_tokens: Annotated[Rule, _ConstantAllowed]
+    """The length of the linear warmup in tokens."""
     beta1: Share = 0.9
+    """Adam's decay rate for the first moment."""
     beta2: Beta2Rule
+    """Adam's decay rate for the second moment, which falls as the batch grows."""
     weight_decay: NonNegative = 0.1
-    """On matrices only: not on norms or the input embedding."""
+    """AdamW's weight decay, which is not applied to norms or the input embedding."""
     grad_clip: Amount = 1.0
+    """The global norm to which gradients are clipped."""
     schedule: Schedule = "wsd"
-    """Warmup-stable-decay, whose runs share trunks, or a cosine down to a tenth of the peak."""
+    """The learning rate schedule: warmup-stable-decay, or a cosine down to a tenth of the peak."""
     cooldown: Share = 0.2
-    """The share of a `wsd` run over which the rate falls linearly to zero."""
+    """The share of a `wsd` run over which the learning rate falls linearly to zero."""
     init_scale: Amount = 0.6
-    """Weights start with deviation init_scale / sqrt(width)."""
+    """Weights are initialised with a standard deviation of init_scale / sqrt(width)."""
     balance_weight: NonNegative = 0.01
-    """The weight of the experts' balancing loss."""
+    """The weight of the load-balancing loss in a mixture of experts."""
     precision: Precision = "bf16"
+    """The precision of matrix products. A device that does not support it is refused."""

@@ -1,4 +1,4 @@
-"""The whole config of a study."""
+"""The root of the config schema. scripts/config_reference.py turns the schema's docstrings into docs/config.md."""
 
 from typing import Literal
 
@@ -13,41 +13,63 @@ from isoflop.config.tune import TuneConfig
 
 @record
 class TrainConfig:
-    """How a worker does its job. Nothing here moves a loss beyond rounding."""
+    """How a worker trains. No key here changes a loss beyond rounding."""
 
     device: Literal["cuda", "cpu"] = "cuda"
+    """The kind of device to train on. On a CPU each worker has one thread."""
     compile: bool | Literal["auto"] = "auto"
-    """`auto` compiles on a GPU, for jobs long enough to repay it."""
+    """Whether to use `torch.compile`. `auto` compiles on a GPU, for jobs that are long enough to repay it."""
     cuda_graph: bool = True
+    """Whether a job on one GPU replays its whole step as a CUDA graph."""
     micro_batch: Count | None = None
-    """The most sequences in one forward pass. By default, what fits in memory."""
+    """The most sequences in one forward pass, by default as many as fit. It never changes the batch size."""
     checkpoint_minutes: Minutes | None = 5.0
-    """null writes no checkpoints: nothing can then be resumed or extended in mid-run."""
+    """The time between checkpoints, which are also written at each branch point and at a stop.
+
+    `null` writes none, so that no run can be resumed or extended from its middle.
+    """
     keep_weights: bool = True
-    """Keep each run's final weights, for `isoflop export`."""
+    """Whether to keep each run's final weights, for `isoflop export`."""
 
 
 @record
 class WandbConfig:
+    """Logging to Weights & Biases."""
+
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` is online for a user who is logged in, and offline otherwise."""
+    """How to log. `auto` and `online` log online if you are logged in, and offline otherwise."""
     entity: str | None = None
+    """The W&B team or user to log to. By default it is your own default in W&B."""
     project: str = "isoflop"
+    """The W&B project to log to."""
 
 
 @record
 class Config:
+    """The whole config of a study."""
+
     name: str = ""
-    """By default the experiment's, with any scale, data, model or recipe chosen on the command line."""
+    """The study's name. By default it is the experiment plus any scale, data, model or recipe that you chose."""
     dir: str = ""
-    """The study folder. By default studies/<name>."""
+    """The study's folder. By default it is `studies/<name>`."""
     cache_dir: str = ""
-    """Tokens and all other caches. By default $ISOFLOP_CACHE, or else isoflop in $XDG_CACHE_HOME or ~/.cache."""
+    """The folder for tokens and all other caches.
+
+    By default it is `$ISOFLOP_CACHE`, or else `isoflop` in `$XDG_CACHE_HOME` or `~/.cache`.
+    """
     data: DataConfig
+    """The corpus, its tokenizer and its held-out sets."""
     model: ModelConfig
+    """The family of model shapes."""
     recipe: RecipeConfig
+    """The hyperparameters of training."""
     sweep: SweepConfig
+    """The budgets, sizes and seeds to train."""
     tune: TuneConfig
+    """The settings of `isoflop tune`."""
     train: TrainConfig
+    """How a worker trains."""
     launcher: LauncherConfig
+    """Where workers run."""
     wandb: WandbConfig
+    """Logging to Weights & Biases."""

@@ -1,4 +1,4 @@
-"""Which runs a study holds."""
+"""The `sweep` section: which runs a study trains."""
 
 from typing import Annotated, Any, Self
 
@@ -12,12 +12,15 @@ MAX_BUDGET = 1e30
 
 @record
 class Size:
+    """A model shape in `sweep.sizes`, such as `{width:256,layers:4}`."""
+
     width: Count
+    """The model's width (hidden size)."""
     layers: Count | None = None
-    """By default, what the family's aspect ratio gives."""
+    """The number of layers. By default it follows from `model.aspect_ratio`."""
 
 
-def _listed(seeds: Any) -> Any:
+def _require_list(seeds: Any) -> Any:
     if isinstance(seeds, int):
         raise ValueError(f"write the seeds as a list: [{seeds}] for that one seed, [0,1,2] for three")
     return seeds
@@ -31,35 +34,38 @@ _ParamsOrSize = Annotated[
 
 @record
 class SweepConfig:
+    """The budgets, sizes and seeds to train, and the time that they may take."""
+
     budgets: Annotated[tuple[Annotated[Amount, Field(le=MAX_BUDGET)], ...], OneOrMany] = ()
-    """FLOPs for each run, counted as 6ND."""
+    """The compute budgets, each the FLOPs of one run counted as 6ND."""
     default_budgets: Annotated[tuple[Annotated[Amount, Field(le=MAX_BUDGET)], ...], OneOrMany] = ()
-    """An experiment's own, for when `budgets` is not given. They are scaled together to fill `default_max_hours`."""
+    """An experiment's budgets for when `budgets` is not given. They are scaled to fill `default_max_hours`."""
     tokens_per_param: tuple[Amount, Amount] = (5.0, 80.0)
-    """Each budget trains the ladder's sizes in this span."""
+    """Each budget trains the sizes whose tokens per parameter lie in this range."""
     min_sizes: Count = 5
-    """Where the span holds fewer sizes, the nearest ones outside it are added."""
+    """The fewest sizes at a budget. The nearest sizes up to 2.5x outside `tokens_per_param` make up the number."""
     sizes: Annotated[tuple[_ParamsOrSize, ...], OneOrMany] = ()
-    """Train these at every budget instead: parameter counts, or {width, layers}."""
-    seeds: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], BeforeValidator(_listed)] = (0,)
+    """Your own sizes to train at every budget, such as `[5M,20M]` or `[{width:256,layers:4}]`."""
+    seeds: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], BeforeValidator(_require_list)] = (0,)
+    """Every size is trained with each of these seeds. A seed sets the initial weights and the order of the data."""
     unique_tokens: Annotated[tuple[Count | None, ...], OneOrMany] = ()
-    """Train every run once for each of these amounts of data, repeating it as needed. null is fresh data."""
+    """Train every run once for each of these amounts of data, repeating it as needed. `null` means fresh data."""
     adaptive: bool = False
-    """Choose each budget's sizes from the losses so far."""
+    """Whether to choose each budget's sizes from the losses so far, rather than train a fixed grid."""
     hours: Hours | None = None
-    """Choose the budgets that fit in this many GPU-hours."""
+    """Scale all budgets together to fill 85% of this many GPU-hours, as far as the corpus allows."""
     dollars: Amount | None = None
-    """Choose the budgets that this buys at `price`."""
+    """Scale all budgets to the GPU-hours that this many dollars buy at `price`."""
     price: Amount | None = None
-    """Dollars for a GPU-hour."""
+    """The price of a GPU-hour in dollars."""
     gpu: str | None = None
-    """Estimate times for a GPU of this name, or of this sustained FLOP/s, where there is none to time."""
+    """Estimate times for the GPU of this name, such as `h100`, or for a sustained FLOP/s, such as `1.5e14`."""
     target: Amount | None = None
-    """The budget that the study is meant to forecast."""
+    """The budget that the study is meant to forecast. The report answers for it."""
     max_hours: Hours | None = None
-    """Stop for good after this many GPU-hours, counted across restarts. By default `hours`, or what `dollars` buy."""
+    """A cap on GPU-hours across restarts, by default `hours` or what `dollars` buy. It chooses no budgets."""
     default_max_hours: Hours | None = None
-    """An experiment's own cap, which gives way to any of those."""
+    """An experiment's cap on GPU-hours for when none of `max_hours`, `hours` and `dollars` is given."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,4 +1,4 @@
-"""The search for a recipe's learning rate and batch."""
+"""The `tune` section: the search for a recipe's learning rate and batch size."""
 
 from typing import Annotated
 
@@ -9,12 +9,15 @@ from isoflop.config.fields import Amount, OneOrMany, record
 
 @record
 class TuneConfig:
+    """The search of `isoflop tune` for learning rate and batch size rules."""
+
     sizes: Annotated[tuple[Amount, ...], OneOrMany, Field(max_length=12)] = ()
-    """Parameter counts to tune at. By default three, from the sweep's smallest to about five times that."""
+    """The parameter counts to tune at: by default the sweep's smallest, and about 2.2 and 5 times that."""
     tokens_per_param: Amount = 20.0
+    """The length of every tuning run, in tokens per parameter."""
     seeds: Annotated[tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], Field(min_length=1, max_length=12)] = (0,)
-    """Every point is trained with each, and judged by their mean loss."""
+    """Every setting is trained with each of these seeds, and judged by its mean loss."""
     batch: bool = True
-    """false keeps the recipe's batch rule, and searches the learning rate alone."""
+    """Whether to search the batch size too. `false` keeps the recipe's batch rule and takes about half the runs."""
     halving_gain: Annotated[float, Field(ge=0, le=0.5)] = 0.002
-    """Half the batch takes twice the steps, so it is chosen only if it lowers the loss by this share."""
+    """The share by which halving the batch must lower the loss to be chosen, since it doubles the steps."""
