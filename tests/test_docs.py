@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from isoflop.cli import VERBS
 from isoflop.config.compose import compose
 from isoflop.config.fields import to_plain
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
+REPOSITORY_PATH = r"(?<![\w/-])(?:scripts|tests|conf|\.ci)/[\w/.-]*\w|(?<![\w/])slurm/\w+\.sbatch"
 
 
 def anchors(page):
@@ -22,7 +25,7 @@ def test_links_and_scripts_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
-    assert [path for path in re.findall(r"\bscripts/[\w/.-]*\w", text) if not (ROOT / path).exists()] == []
+    assert [path for path in re.findall(REPOSITORY_PATH, text) if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
@@ -30,11 +33,36 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
 
 
-def test_every_config_key_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    config = to_plain(compose([]))
-    keys = [f"{group}.{key}" for group, section in config.items() if isinstance(section, dict) for key in section]
-    assert [key for key in keys if key not in text and not key.endswith(".name")] == []
+def test_pages_that_are_named_outside_a_link_exist():
+    """Messages, comments and scripts send their reader to pages too."""
+    patterns = ("src/**/*.py", "src/**/*.html", "conf/**/*.yaml", "scripts/*", "scripts/**/*.py", "slurm/*", ".ci/*")
+    files = [*PAGES, *(file for pattern in patterns for file in ROOT.glob(pattern) if file.is_file())]
+    named = [
+        (str(file.relative_to(ROOT)), path, anchor)
+        for file in files
+        for path, anchor in re.findall(r"(?<![\w/])(docs/[\w/-]+\.md)#?([\w-]*)", file.read_text())
+    ]
+    assert any(file.startswith("src/") for file, _, _ in named)
+    assert [
+        (file, path, anchor)
+        for file, path, anchor in named
+        if not (ROOT / path).exists() or (anchor and anchor not in anchors(ROOT / path))
+    ] == []
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_config_keys_that_a_page_names_exist(page):
+    sections = {name: keys for name, keys in to_plain(compose([])).items() if isinstance(keys, dict)}
+    named = re.findall(rf"`({'|'.join(sections)})\.(\w+)[`=.]", page.read_text())
+    suffixes = ("py", "json", "safetensors", "sbatch")
+    assert [(name, key) for name, key in named if key not in sections[name] and key not in suffixes] == []
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_the_flags_of_every_documented_command_exist(cli, verb):
+    lines = re.findall(rf"^isoflop {verb}\b(.*)", "\n".join(map(Path.read_text, MANUAL)), re.MULTILINE)
+    flags = {word for line in lines for word in shlex.split(line, comments=True) if word.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", cli(verb, "--help").out))
 
 
 def test_the_overrides_of_every_documented_command_compose():

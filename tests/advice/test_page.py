@@ -1,4 +1,4 @@
-"""Runs what docs/advice.md tells a reader to type, and checks the figures that it quotes."""
+"""Runs what docs/advice.md and docs/api.md tell a reader to type, and checks the figures that they quote."""
 
 import re
 import shlex
@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "docs" / "advice.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def blocks(language):
-    found = re.findall(f"```{language}\n(.*?)```", PAGE, re.DOTALL)
+def blocks(page, language):
+    found = re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
     assert found
     return found
 
@@ -22,7 +22,7 @@ def _beside_a_demo(study, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("line", "".join(blocks("sh")).splitlines())
+@pytest.mark.parametrize("line", "".join(blocks("advice.md", "sh")).splitlines())
 def test_a_command(cli, line):
     command, _, quoted = line.partition("# prints ")
     result = cli(*shlex.split(command)[1:])
@@ -32,6 +32,6 @@ def test_a_command(cli, line):
 
 
 def test_the_python(capsys):
-    for block in blocks("python"):
+    for block in blocks("api.md", "python"):
         exec(block, {})
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(1e24 / (989e12 * 0.4 * 3600) * 2.5)
