@@ -15,11 +15,11 @@ from accelerate import Accelerator
 
 import isoflop
 from isoflop.planning.grid import grid
+from isoflop.training.cuda_graph import WARMUP_CALLS
 from isoflop.training.device import choose_path, release_memory
-from isoflop.training.graph import WARM_CALLS
+from isoflop.training.metrics import PhaseTimer
 from isoflop.training.selfcheck import checked_stepper
 from isoflop.training.step import StepPath, new_stepper
-from isoflop.training.tally import Tally
 
 WIDTHS = (256, 320, 384, 448, 512)
 MOST_CHECK_SHARE = 0.02
@@ -41,10 +41,10 @@ def check_seconds(accelerator, run, path):
     fast, plain = modelled(accelerator, run, path), StepPath(max(1, path.micro_batch // 2))
     in_fp32 = dataclasses.replace(run, hyper=dataclasses.replace(run.hyper, precision="fp32"))
     exact = sum(max(c.seconds, c.flops / FP32_FLOPS_PER_SECOND) for c in modelled(accelerator, in_fp32, plain).calls)
-    kernels = exact + modelled(accelerator, run, plain).total("seconds") + (WARM_CALLS + 1) * fast.total("seconds")
+    kernels = exact + modelled(accelerator, run, plain).total("seconds") + (WARMUP_CALLS + 1) * fast.total("seconds")
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        checked_stepper(accelerator, run, path, Tally(), Path(folder, "suspect.json"))
+        checked_stepper(accelerator, run, path, PhaseTimer(), Path(folder, "suspect.json"))
     host = time.perf_counter() - began
     return kernels + host + run.shape.params_total * HOST_BYTES_PER_PARAM / HOST_BYTES_PER_SECOND
 

@@ -14,8 +14,8 @@ from isoflop.planning.grid import grid
 from isoflop.planning.runs import by_job
 from isoflop.study.folder import Study
 from isoflop.study.records import FORMAT, Round
-from isoflop.training.checkpoint import Checkpoints
-from isoflop.training.history import curve
+from isoflop.training.checkpoint import CheckpointManager
+from isoflop.training.metrics import curve
 from isoflop.training.step import StepPath, new_stepper
 
 STORED = Path(__file__).parent / "stored"
@@ -42,7 +42,7 @@ def test_a_stored_study_opens_whole(version, tmp_path, cli):
 def test_a_stored_checkpoint_fits_todays_model(study):
     (folder,) = study.path.glob("jobs/*/checkpoints")
     run = by_job(study.runs())[folder.parent.name][-1]
-    checkpoint = Checkpoints(folder).furthest(run, beyond=0)
+    checkpoint = CheckpointManager(folder).load_latest(run, beyond=0)
     stepper = new_stepper(Accelerator(cpu=True), run, StepPath(1))
     stepper.restore(checkpoint.tensors)
     assert checkpoint.step == run.branch_step and stepper.snapshot()["step.embedding"] == checkpoint.step

@@ -53,17 +53,17 @@ def random_batches():
     return make
 
 
-class Script:
-    """Stands in for a worker's control: says stop at the given look."""
+class StopAt:
+    """Stands in for a worker's StopMonitor, and says stop at the given check."""
 
     def __init__(self, stop_at):
-        self.looks, self.stop_at = 0, stop_at
+        self.checks, self.stop_at = 0, stop_at
 
     def ending(self, *_):
-        self.looks += 1
-        return "stopped" if self.looks >= self.stop_at else None
+        self.checks += 1
+        return "stopped" if self.checks >= self.stop_at else None
 
-    def show_life(self):
+    def heartbeat(self):
         pass
 
 
@@ -80,7 +80,7 @@ def bench(tmp_path, tiny):
 
         def train(stop_at=math.inf):
             tasks = tasks_for(course, pending(course, print), None, whole_jobs=True)
-            return [do_task(accelerator, task, Script(stop_at), time.time()) for task in tasks]
+            return [do_task(accelerator, task, StopAt(stop_at), time.time()) for task in tasks]
 
         def curves():
             keep = ("step", "loss", "grad_norm", "lr", "validation_loss")

@@ -10,11 +10,11 @@ import isoflop
 from isoflop.config.compose import compose
 from isoflop.planning.grid import grid
 from isoflop.study.folder import Study
-from isoflop.training import loop
+from isoflop.training import trainer
 from isoflop.training.device import choose_path, release_memory
+from isoflop.training.metrics import PhaseTimer
 from isoflop.training.selfcheck import checked_stepper
 from isoflop.training.step import StepPath, new_stepper, plain_eager
-from isoflop.training.tally import Tally
 
 pytestmark = pytest.mark.cuda
 
@@ -62,7 +62,7 @@ def test_the_sizes_of_h100_1h_pass_the_self_check(gpu, tmp_path, width, model):
     path = choose_path(gpu, [run], config.train)
     assert run.shape.head_dim == 64 and run.hyper.batch_size * width >= 5 * 2**20
     assert path.compiled == path.cuda_graph == (model != "moe" or has_grouped_kernel())
-    assert checked_stepper(gpu, run, path, Tally(), tmp_path / "suspect.json").path == path
+    assert checked_stepper(gpu, run, path, PhaseTimer(), tmp_path / "suspect.json").path == path
 
 
 def test_a_size_of_h100_1h_follows_plain_eager_on_text(gpu, bench):
@@ -93,7 +93,7 @@ def test_an_expert_with_no_token_gets_no_gradient(gpu, one_run, random_batches, 
 
 
 def test_the_fast_path_follows_plain_eager_through_resumes(gpu, bench, monkeypatch):
-    monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHUNK_SECONDS", 0)
     fast, plain = bench(gpu, *FAST, name="fast"), bench(gpu, *PLAIN, name="plain")
     plain.train()
     stops = 0

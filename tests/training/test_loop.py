@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from isoflop.study.claims import hold
-from isoflop.training import checkpoint, job, loop
+from isoflop.training import checkpoint, job, trainer
 from isoflop.training.decoder import Decoder
 from isoflop.training.step import StepPath
 
@@ -14,7 +14,7 @@ from isoflop.training.step import StepPath
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
     """So that there is a look for a stop at every step."""
-    monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHUNK_SECONDS", 0)
 
 
 def endings(outcomes):
@@ -25,7 +25,7 @@ def endings(outcomes):
 def test_a_branched_run_equals_the_same_run_trained_alone(cpu, bench, monkeypatch, model):
     together = bench(cpu, f"model={model}")
     together.train()
-    monkeypatch.setattr(loop, "CHUNK_SECONDS", 0.25)
+    monkeypatch.setattr(trainer, "CHUNK_SECONDS", 0.25)
     losses, curves = {}, {}
     for budget in together.config.sweep.budgets:
         alone = bench(cpu, f"model={model}", f"sweep.budgets=[{budget}]", name=str(budget))

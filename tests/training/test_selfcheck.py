@@ -6,9 +6,9 @@ import torch
 
 from isoflop.training import selfcheck, step
 from isoflop.training.decoder import Decoder
+from isoflop.training.metrics import PhaseTimer
 from isoflop.training.selfcheck import FastPathError, checked_stepper
 from isoflop.training.step import StepPath, new_stepper
-from isoflop.training.tally import Tally
 
 SIZE = ("sweep.sizes=[{width:16}]", "sweep.budgets=[2e9]")
 
@@ -20,9 +20,9 @@ def check(cpu, one_run, tmp_path, monkeypatch):
     def run(*overrides, compile_regions=None, replayed=None):
         run = one_run(*SIZE, *overrides)
         monkeypatch.setattr(Decoder, "compile_regions", compile_regions)
-        monkeypatch.setattr(step, "Replayed", replayed)
+        monkeypatch.setattr(step, "CudaGraphed", replayed)
         path = StepPath(2, compiled=bool(compile_regions), cuda_graph=bool(replayed))
-        return run, checked_stepper(cpu, run, path, Tally(), tmp_path / "suspect.json")
+        return run, checked_stepper(cpu, run, path, PhaseTimer(), tmp_path / "suspect.json")
 
     return run
 
@@ -78,7 +78,7 @@ def test_a_graph_that_keeps_an_input_of_its_capture_is_blamed_and_not_the_compil
 
         def replay():
             seen.append(tensor.clone())
-            tensor.copy_(seen[: selfcheck.WARM_CALLS][-1])
+            tensor.copy_(seen[: selfcheck.WARMUP_CALLS][-1])
             return call()
 
         return replay
@@ -99,4 +99,4 @@ def test_a_run_that_is_not_finite_on_any_path_keeps_the_fast_one(cpu, one_run, t
     run = one_run(*SIZE)
     run = dataclasses.replace(run, hyper=dataclasses.replace(run.hyper, init_std=1e38))
     assert math.isnan(selfcheck.eager_reference(cpu, run, 2).result.loss)
-    assert checked_stepper(cpu, run, StepPath(2, compiled=True), Tally(), tmp_path / "suspect.json").path.compiled
+    assert checked_stepper(cpu, run, StepPath(2, compiled=True), PhaseTimer(), tmp_path / "suspect.json").path.compiled

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from isoflop.planning.hyper import lr_at
+from isoflop.training.distributed import rank_slice
 from isoflop.training.model import initial_weights, load_model
-from isoflop.training.step import StepPath, new_stepper, rank_share
+from isoflop.training.step import StepPath, new_stepper
 
 SIZE = ("sweep.sizes=[{width:16}]", "sweep.budgets=[2e9]")
 
@@ -64,6 +65,6 @@ def test_a_recording_of_one_step_can_stand_in_for_all(cpu, one_run, random_batch
 
 @given(st.integers(1, 200), st.integers(1, 16))
 def test_ranks_cover_the_batch_evenly(sequences, ranks):
-    shares = [range(sequences)[rank_share(sequences, rank, ranks)] for rank in range(ranks)]
+    shares = [range(sequences)[rank_slice(sequences, rank, ranks)] for rank in range(ranks)]
     assert [index for share in shares for index in share] == list(range(sequences))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1

@@ -104,7 +104,7 @@ def _from_transformers(
     study: Mapping[str, Any] | None, content: Mapping[str, Any], path: Path, overrides: Sequence[str]
 ) -> Blueprint:
     """The family of models with this one's proportions."""
-    from isoflop.training.count import text_config  # with torch, which nothing else here waits for
+    from isoflop.training.hf_config import text_config  # with torch, which nothing else here waits for
 
     try:
         reference = text_config(content)

@@ -215,16 +215,16 @@ def _sized(shape: Shape, blueprint: Blueprint) -> _Sized:
             *counts,
             transformers_config(shape),
         )
-    from isoflop.training import count
+    from isoflop.training import hf_config
 
     heads, kv_heads = _heads(shape, blueprint)
-    config = count.scaled(reference, shape.width, shape.layers, heads, kv_heads)
+    config = hf_config.scaled(reference, shape.width, shape.layers, heads, kv_heads)
     config.vocab_size = shape.vocab_size
     try:
-        counts = count.counts(config, shape.top_k / shape.experts if shape.experts else 1)
+        counts = hf_config.counts(config, shape.top_k / shape.experts if shape.experts else 1)
     except ValueError as error:
         raise UserError(f"Cannot count the --target at {shape.label}: {error}") from None
-    attention = count.attention_flops(config, shape.seq_len)
+    attention = hf_config.attention_flops(config, shape.seq_len)
     mlp_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", shape.mlp_width)
     return _Sized(shape, heads, kv_heads, attention, mlp_width, *counts, config.to_diff_dict())
 

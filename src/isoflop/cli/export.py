@@ -15,5 +15,5 @@ def command(
     """
     from isoflop.training.export import export
 
-    chosen = export(study, out, run)
+    chosen = export(study, out, run).run
     print(f"Wrote run {chosen.id} ({chosen.name}) to {out}.")

@@ -22,19 +22,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoint:
-    line: str
-    """TRUNK, or the id of the one run that has left the trunk for it."""
+    branch: str
+    """TRUNK, or the id of the run whose cooldown this state is in."""
     step: int
     tensors: dict[str, Tensor]
-    notes: dict[str, Any]
+    metadata: dict[str, Any]
 
 
-def line_of(run: Run, step: int) -> str:
+def branch_at(run: Run, step: int) -> str:
     return TRUNK if step <= run.branch_step else run.id
 
 
-class Checkpoints:
-    """Writes in a thread, so that the device goes on training meanwhile."""
+class CheckpointManager:
+    """Saves and loads one job's checkpoints. It writes in a thread, so that the device goes on training."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -42,7 +42,7 @@ class Checkpoints:
         self._writing: Future[None] | None = None
 
     def _files(self) -> list[tuple[int, str, Path]]:
-        """Step, line and file, the furthest first."""
+        """List each checkpoint's step, branch and file, the latest first."""
         parts = ((file.stem.split("-"), file) for file in self._folder.glob("[!.]*-[0-9]*-*.safetensors"))
         return sorted(((int(name[1]), name[0], file) for name, file in parts), reverse=True)
 
@@ -51,25 +51,24 @@ class Checkpoints:
         self._writing = self._writer.submit(self._write, checkpoint)
 
     def wait(self) -> None:
-        """Until the last save is whole. Raises what it raised."""
+        """Block until the last save is on disk, and raise its error if it failed."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        notes = torch.frombuffer(bytearray(json.dumps(checkpoint.notes).encode()), dtype=torch.uint8)
-        content = safetensors.torch.save(checkpoint.tensors | {"notes": notes})
-        write_atomic(
-            self._folder / f"{checkpoint.line}-{checkpoint.step}-{zlib.crc32(content):08x}.safetensors", content
-        )
-        for step, line, file in self._files():
-            if line == checkpoint.line and step < checkpoint.step:
+        metadata = torch.frombuffer(bytearray(json.dumps(checkpoint.metadata).encode()), dtype=torch.uint8)
+        content = safetensors.torch.save(checkpoint.tensors | {"notes": metadata})
+        name = f"{checkpoint.branch}-{checkpoint.step}-{zlib.crc32(content):08x}.safetensors"
+        write_atomic(self._folder / name, content)
+        for step, branch, file in self._files():
+            if branch == checkpoint.branch and step < checkpoint.step:
                 file.unlink(missing_ok=True)
 
-    def furthest(self, run: Run, beyond: int) -> Checkpoint | None:
-        """The whole checkpoint that takes `run` furthest, if that is past step `beyond`."""
-        for step, line, file in self._files():
-            if step <= beyond or line != line_of(run, step):
+    def load_latest(self, run: Run, beyond: int) -> Checkpoint | None:
+        """Load the latest undamaged checkpoint that `run` passes through, if it is past step `beyond`."""
+        for step, branch, file in self._files():
+            if step <= beyond or branch != branch_at(run, step):
                 continue
             try:
                 content = file.read_bytes()
@@ -77,20 +76,19 @@ class Checkpoints:
                 continue
             if file.stem.endswith(f"-{zlib.crc32(content):08x}"):
                 tensors = safetensors.torch.load(content)
-                notes = json.loads(tensors.pop("notes").numpy().tobytes())
-                return Checkpoint(line, step, tensors, notes)
+                metadata = json.loads(tensors.pop("notes").numpy().tobytes())
+                return Checkpoint(branch, step, tensors, metadata)
             log.warning("%s is damaged, so its steps will be trained again", file)
             file.unlink(missing_ok=True)
         return None
 
     def discard(self, run: Run) -> None:
-        """Once a run is finished, its cooldown's checkpoints are of no use."""
+        """Delete the checkpoints of a finished run's cooldown."""
         self.wait()
-        for _, line, file in self._files():
-            if line == run.id:
+        for _, branch, file in self._files():
+            if branch == run.id:
                 file.unlink(missing_ok=True)
 
-    def sweep_up(self) -> None:
-        """Remove what a save that was killed left behind."""
+    def remove_partial_files(self) -> None:
         for file in self._folder.glob(".*.partial"):
             file.unlink(missing_ok=True)

@@ -12,13 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from isoflop.data.batches import IGNORED
 from isoflop.planning.shapes import NORM_EPS, ROPE_THETA, Shape
 
-IGNORED = -100
 
-
-def _sources(shape: Shape) -> dict[str, list[str]]:
-    """For each weight here, the transformers weights that it stacks."""
+def _weight_map(shape: Shape) -> dict[str, list[str]]:
+    """Map each fused weight's name to the transformers weights that it stacks."""
     block = {
         "attention_norm": ["input_layernorm.weight"],
         "qkv": [f"self_attn.{part}_proj.weight" for part in "qkv"],
@@ -35,23 +34,23 @@ def _sources(shape: Shape) -> dict[str, list[str]]:
             "gate_up": ["mlp.experts.gate_up_proj"],
             "down": ["mlp.experts.down_proj"],
         }
-    sources = {
+    weight_map = {
         "embedding": ["model.embed_tokens.weight"],
         "head.norm": ["model.norm.weight"],
         "head.out": ["lm_head.weight"],
     }
     for layer in range(shape.layers):
         for name, parts in block.items():
-            sources[f"blocks.{layer}.{name}"] = [f"model.layers.{layer}.{part}" for part in parts]
-    return sources
+            weight_map[f"blocks.{layer}.{name}"] = [f"model.layers.{layer}.{part}" for part in parts]
+    return weight_map
 
 
 def _norm(x: Tensor, weight: Tensor | None = None) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], weight, NORM_EPS)
 
 
-def _rotations(shape: Shape) -> tuple[Tensor, Tensor]:
-    """Cosines, and sines with the sign of their half, as [position, 1, 1, head_dim]."""
+def _rope_tables(shape: Shape) -> tuple[Tensor, Tensor]:
+    """Return the rotary cosines, and sines with the sign of their half, as [position, 1, 1, head_dim]."""
     frequencies = 1.0 / ROPE_THETA ** (torch.arange(0, shape.head_dim, 2).float() / shape.head_dim)
     angles = torch.outer(torch.arange(shape.seq_len).float(), frequencies)[:, None, None]
     return torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
@@ -100,13 +99,13 @@ class Block(nn.Module):
         )
 
     def _experts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The experts' output, the balancing loss summed over sequences, and the tokens that each expert got."""
+        """Return the experts' output, the balancing loss summed over sequences, and each expert's token count."""
         logits = F.linear(x, self.router)
-        chances, experts, dtype = logits.float().softmax(-1), logits.shape[-1], logits.dtype
-        weights, chosen = chances.topk(self.top_k)
+        probs, experts, dtype = logits.float().softmax(-1), logits.shape[-1], logits.dtype
+        weights, chosen = probs.topk(self.top_k)
         counts = (chosen[..., None] == torch.arange(experts, device=x.device)).sum((1, 2))
         # The Switch loss, taken within each sequence so that it does not depend on the micro-batch. Even load gives 1.
-        balance = (counts * chances.mean(1)).sum() * (experts / (x.shape[1] * self.top_k))
+        balance = (counts * probs.mean(1)).sum() * (experts / (x.shape[1] * self.top_k))
         load = counts.sum(0)
         order, ends = chosen.flatten().argsort(stable=True), load.cumsum(0).int()
         routed = x.flatten(0, 1).to(dtype).index_select(0, order // self.top_k)
@@ -166,14 +165,14 @@ class Decoder(nn.Module):
         self.shape, self.bf16 = shape, bf16
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.head = Head()
-        for name, parts in _sources(shape).items():
+        for name, parts in _weight_map(shape).items():
             owner, _, leaf = name.rpartition(".")
             self.get_submodule(owner).register_parameter(leaf, nn.Parameter(torch.cat([weights[p] for p in parts])))
-        for name, table in zip(("cos", "sin"), _rotations(shape), strict=True):
+        for name, table in zip(("cos", "sin"), _rope_tables(shape), strict=True):
             self.register_buffer(name, table, persistent=False)
 
     def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """The summed loss and, with experts, the summed balancing loss and the load as [layer, expert]."""
+        """Return the summed loss and, with experts, the summed balancing loss and the load as [layer, expert]."""
         # The cache of cast weights would outlive a CUDA graph's capture.
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             x, routing = F.embedding(inputs.flatten(), self.embedding), []
@@ -190,7 +189,7 @@ class Decoder(nn.Module):
         return loss, (torch.stack(balances).mean(), torch.stack(loads))
 
     def compile_regions(self, backend: str = "inductor") -> None:
-        """All blocks share one graph, so compiling takes no longer for a deep model."""
+        """Compile the blocks and the head. All blocks share one graph, so a deep model compiles no slower."""
         # A worker meets many shapes, and keeps each one's code for later rounds. The default limit is eight.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
         torch._dynamo.config.optimize_ddp = False  # gradients already become ready block by block
@@ -200,6 +199,6 @@ class Decoder(nn.Module):
     def transformers_weights(self) -> dict[str, Tensor]:
         return {
             part: piece.to("cpu", copy=True)
-            for name, parts in _sources(self.shape).items()
+            for name, parts in _weight_map(self.shape).items()
             for part, piece in zip(parts, self.get_parameter(name).detach().chunk(len(parts)), strict=True)
         }

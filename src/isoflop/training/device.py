@@ -1,4 +1,4 @@
-"""What the device is, what it can do, and the best way to take steps on it."""
+"""Describes the device, and chooses the micro-batch, compilation and CUDA graph for a job on it."""
 
 import functools
 import platform
@@ -16,7 +16,8 @@ from isoflop.laws.gpus import gpu_matching
 from isoflop.planning.footprint import CPU_MEMORY_BYTES, even_pieces, micro_batch_limit
 from isoflop.planning.runs import Run
 from isoflop.planning.speed import repays_compiling
-from isoflop.training.step import StepPath, rank_share
+from isoflop.training.distributed import rank_slice
+from isoflop.training.step import StepPath
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def describe(device: torch.device, precision: str) -> Device:
 def choose_path(
     accelerator: Accelerator, runs: Sequence[Run], train: TrainConfig, limit: int | None = None
 ) -> StepPath:
-    """For the missing runs of one job. `limit` is a micro-batch that running out of memory has taught."""
+    """Choose how to step one job's missing runs. `limit` caps the micro-batch after running out of memory."""
     run, ranks = runs[0], accelerator.num_processes
     sequences = run.sequences
     if sequences < ranks:
@@ -62,9 +63,9 @@ def choose_path(
             "or keep small models on one GPU with launcher.large_params."
         )
     device = describe(accelerator.device, run.hyper.precision)
-    share = rank_share(sequences, accelerator.process_index, ranks)
-    mine = share.stop - share.start
-    most = min(mine, limit or mine, train.micro_batch or micro_batch_limit(run, device.memory_bytes))
+    share = rank_slice(sequences, accelerator.process_index, ranks)
+    local = share.stop - share.start
+    most = min(local, limit or local, train.micro_batch or micro_batch_limit(run, device.memory_bytes))
     on_gpu = accelerator.device.type == "cuda"
     # Elsewhere a grouped product loops over experts on the host, which neither compiles nor can be captured.
     traceable = not run.shape.experts or (
@@ -72,14 +73,14 @@ def choose_path(
     )
     wanted = on_gpu and repays_compiling(runs, device.peak_flops * ranks) if train.compile == "auto" else train.compile
     return StepPath(
-        micro_batch=even_pieces(mine, most),
+        micro_batch=even_pieces(local, most),
         compiled=traceable and wanted,
         cuda_graph=traceable and on_gpu and ranks == 1 and train.cuda_graph,
     )
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also where the compiler or a graph's capture has wrapped it in an error of its own."""
+    """Recognise running out of memory, even where the compiler or a graph's capture has wrapped the error."""
     if error is None:
         return False
     return (
@@ -97,7 +98,7 @@ def release_memory(accelerator: Accelerator) -> None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """On a GPU, since the job began; on a CPU, the worker's."""
+    """Return the peak since the job began on a GPU, and since the worker began on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)

@@ -6,36 +6,36 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from isoflop.data.batches import HeldOut
-from isoflop.training.decoder import IGNORED
-from isoflop.training.step import Stepper, plain_eager, rank_share
+from isoflop.data.batches import IGNORED, HeldOut
+from isoflop.training.distributed import rank_slice
+from isoflop.training.step import Stepper, plain_eager
 
-CURVE_SHARE = 16
+CURVE_DIVISOR = 16
 """The validation curve is measured on one part in this many of the first held-out set."""
 CURVE_SPACING = 8
-"""It starts once training has seen this many times those tokens, which keeps its cost to a few percent."""
-MIN_PASS_TOKENS = 2048
+"""The curve starts once training has seen this many times its tokens, which keeps its cost to a few percent."""
+MIN_BATCH_TOKENS = 2048
 
 
-class Scorer:
+class Evaluator:
     def __init__(self, stepper: Stepper, sets: Mapping[str, HeldOut]) -> None:
         self._stepper, self._sets = stepper, sets
         seq_len = stepper.decoder.shape.seq_len
-        self._first = next(iter(self._sets.values()))
-        self._curve_windows = math.ceil(len(self._first.windows) / CURVE_SHARE)
-        self._sequences = max(stepper.path.micro_batch // 2, MIN_PASS_TOKENS // seq_len, 1)
+        self._curve_set = next(iter(self._sets.values()))
+        self._curve_windows = math.ceil(len(self._curve_set.windows) / CURVE_DIVISOR)
+        self._sequences = max(stepper.path.micro_batch // 2, MIN_BATCH_TOKENS // seq_len, 1)
 
     def next_curve_step(self, step: int) -> int:
-        """The first step after `step` with a point on the validation curve: a power of two."""
+        """Return the first step after `step` with a point on the validation curve: a power of two."""
         earliest = CURVE_SPACING * self._curve_windows // self._stepper.sequences
         return 1 << max(step, earliest).bit_length()
 
     def curve_loss(self) -> float:
-        nats, tokens = self._total(self._first, self._curve_windows)
+        nats, tokens = self._total(self._curve_set, self._curve_windows)
         return nats / tokens
 
     def final_losses(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Nats per token and bits per byte, on the whole of each set. A lossy tokenizer gets no bits per byte."""
+        """Return nats per token and bits per byte on each whole set. A lossy tokenizer gets no bits per byte."""
         totals = {name: self._total(held, len(held.windows)) for name, held in self._sets.items()}
         return (
             {name: nats / tokens for name, (nats, tokens) in totals.items()},
@@ -45,7 +45,7 @@ class Scorer:
     @torch.no_grad()
     def _total(self, held: HeldOut, windows: int) -> tuple[float, int]:
         accelerator = self._stepper.accelerator
-        share = rank_share(windows, accelerator.process_index, accelerator.num_processes)
+        share = rank_slice(windows, accelerator.process_index, accelerator.num_processes)
         inputs, targets = (
             torch.from_numpy(part[share].astype(np.int64)).to(accelerator.device)
             for part in (held.windows[:, :-1], held.targets)

@@ -1,6 +1,7 @@
-"""A finished run as a folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""
+"""Saves a finished run as a folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
@@ -14,18 +15,27 @@ from isoflop.study.folder import Study
 from isoflop.training.model import load_model
 
 
-def export(study: str | os.PathLike[str], out: str | os.PathLike[str], run: str | None = None) -> Run:
-    """Write the run whose id starts with `run`, by default the one with the lowest loss, and return it."""
+@dataclass(frozen=True, repr=False)
+class ExportedModel:
+    run: Run
+    path: Path
+    """The folder to give to `from_pretrained`."""
+
+    def __repr__(self) -> str:
+        return f"<ExportedModel: run {self.run.id} ({self.run.name}) in {self.path}>"
+
+
+def export(study: str | os.PathLike[str], out: str | os.PathLike[str], run: str | None = None) -> ExportedModel:
+    """Write the run whose id starts with `run`, by default the one with the lowest loss."""
     opened, folder = Study.open(Path(study)), Path(out).expanduser()
     chosen = _choose(opened, run)
-    if not opened.weights_file(chosen).exists():
+    weights_file = opened.weights_file(chosen)
+    if not weights_file.exists():
         raise UserError(f"The weights of run {chosen.id} were not kept. Train with train.keep_weights=true.")
     try:
-        model = load_model(chosen.shape, safetensors.torch.load_file(opened.weights_file(chosen)))
+        model = load_model(chosen.shape, safetensors.torch.load_file(weights_file))
     except safetensors.SafetensorError:
-        raise UserError(
-            f"{opened.weights_file(chosen)} is damaged. Delete its folder to train the run again."
-        ) from None
+        raise UserError(f"{weights_file} is damaged. Delete its folder to train the run again.") from None
     try:
         tokenizer = PreTrainedTokenizerFast(
             tokenizer_file=str(opened.tokenizer_file), model_max_length=chosen.shape.seq_len
@@ -47,17 +57,13 @@ def export(study: str | os.PathLike[str], out: str | os.PathLike[str], run: str 
             raise
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot write to {folder}: {cause}. Make room, or give --out another folder.") from None
-    return chosen
+    return ExportedModel(chosen, folder)
 
 
 def _choose(study: Study, prefix: str | None) -> Run:
     done = [(result.loss, run) for run, _, result in study.states() if result and result.loss]
     found = [(loss, run) for loss, run in done if run.id.startswith(prefix or "")]
     if not found or (prefix and len(found) > 1):
-        which = (
-            f"{len(found) or 'No'} finished runs have an id that starts with {prefix!r}"
-            if prefix
-            else "No run has finished"
-        )
-        raise UserError(f"{which}. The ids are in {study.path / 'runs.csv'}.")
+        ambiguous = f"{len(found) or 'No'} finished runs have an id that starts with {prefix!r}"
+        raise UserError(f"{ambiguous if prefix else 'No run has finished'}. The ids are in {study.path / 'runs.csv'}.")
     return min(found, key=lambda pair: pair[0])[1]

@@ -8,14 +8,14 @@ import torch
 from isoflop.errors import UserError
 
 INSTALL = "pip install torch==2.11.0+{0} --index-url https://download.pytorch.org/whl/{0}"
-FOR_OLDER = INSTALL.format("cu126")
-"""Has kernels for compute capabilities 5.0 to 9.0, and runs on any CUDA 12 driver."""
-FOR_NEWER = INSTALL.format("cu128")
-"""Has those for Blackwell, 10.0 and 12.0."""
+INSTALL_CU126 = INSTALL.format("cu126")
+"""This build has kernels for compute capabilities 5.0 to 9.0, and runs on any CUDA 12 driver."""
+INSTALL_CU128 = INSTALL.format("cu128")
+"""This build has kernels for Blackwell: compute capabilities 10.0 and 12.0."""
 
 
 def gpu_names(precision: str) -> list[str]:
-    """The visible GPUs. Refuses a machine that has none, or has one that this torch cannot use in `precision`."""
+    """Name the visible GPUs. Refuses a machine with none, or with one that this torch cannot use in `precision`."""
     with warnings.catch_warnings(record=True) as caught:  # torch says only in a warning why it sees no GPU
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
@@ -24,9 +24,10 @@ def gpu_names(precision: str) -> list[str]:
     for card in cards:
         problems = []
         if not _has_kernels(card.major, card.minor):
+            install = INSTALL_CU126 if card.major < 10 else INSTALL_CU128
             problems.append(
                 f"This torch ({torch.__version__}) has no kernels for {card.name}, of compute capability "
-                f"{card.major}.{card.minor}. Install one that has: {FOR_OLDER if card.major < 10 else FOR_NEWER}"
+                f"{card.major}.{card.minor}. Install one that has: {install}"
             )
         # torch.cuda.is_bf16_supported() also says yes where bf16 is only emulated.
         if precision == "bf16" and card.major < 8:
@@ -46,7 +47,7 @@ def _no_gpu(warning: str) -> str:
         if major < 12:
             return f"{problem}, or rent another machine: every torch from 2.11 needs CUDA 12 or later."
         blackwell = " (cu128 for a B200 or an RTX 50)" if (major, minor) >= (12, 8) else ""
-        return f"{problem}, or install a torch for it{blackwell}: {FOR_OLDER}"
+        return f"{problem}, or install a torch for it{blackwell}: {INSTALL_CU126}"
     cause = "torch sees no CUDA GPU" if torch.version.cuda else f"this torch ({torch.__version__}) has no CUDA"
     detail = f" ({warning.partition('(Triggered')[0].strip()})" if warning else ""
     return (

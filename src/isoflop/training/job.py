@@ -1,4 +1,4 @@
-"""One task, from its claim to its outcome. A fault that a worker can outlive ends here."""
+"""Claims one task and trains it, retrying after running out of memory or a failure to compile."""
 
 import dataclasses
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
-from isoflop.data.batches import DamagedStore
+from isoflop.data.store import DamagedStore
 from isoflop.errors import UserError
 from isoflop.files import digest, read_if_sound, write_atomic
 from isoflop.planning.runs import Run
@@ -18,19 +18,20 @@ from isoflop.study.fallbacks import fallbacks_of, save_fallback
 from isoflop.study.folder import Study
 from isoflop.study.ledger import metered
 from isoflop.study.tasks import Outcome, Task, is_disk_full
-from isoflop.training.control import Control, Stopped, from_first_rank
 from isoflop.training.device import choose_path, describe, is_out_of_memory, release_memory
+from isoflop.training.distributed import broadcast
 from isoflop.training.gpus import gpu_names
-from isoflop.training.loop import Trainer
 from isoflop.training.probe import probe
 from isoflop.training.selfcheck import FastPathError
 from isoflop.training.step import StepPath
+from isoflop.training.stopping import StopMonitor, Stopped
+from isoflop.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def do_task(accelerator: Accelerator, task: Task, control: Control, since: float) -> Outcome:
-    """The study pays for the devices from the time `since`."""
+def do_task(accelerator: Accelerator, task: Task, monitor: StopMonitor, since: float) -> Outcome:
+    """Train or probe `task`. Its study is charged for the devices from the Unix time `since`."""
     try:
         if task.train.device == "cuda":
             gpu_names(task.runs[0].hyper.precision)
@@ -41,15 +42,15 @@ def do_task(accelerator: Accelerator, task: Task, control: Control, since: float
         study = Study.open(task.study)
         with ExitStack() as stack:
             claimed = accelerator.is_main_process and stack.enter_context(hold(study.claim_file(task.job)))
-            if not from_first_rank(claimed):
+            if not broadcast(claimed):
                 return Outcome(ending="claimed")
             if accelerator.is_main_process:
                 stack.enter_context(metered(study.path, accelerator.num_processes, since))
             return _with_retries(
                 accelerator,
                 task,
-                lambda: from_first_rank(study.missing(task.runs)),
-                lambda runs, path: Trainer(accelerator, study, task, path, control).train_all(runs),
+                lambda: broadcast(study.missing(task.runs)),
+                lambda runs, path: Trainer(accelerator, study, task, path, monitor).train_all(runs),
             )
     except Stopped as stop:
         return Outcome(ending=stop.ending)
@@ -74,8 +75,8 @@ def _with_retries(
         release_memory(accelerator)
         task.folder.mkdir(parents=True, exist_ok=True)
         task.suspect_file.unlink(missing_ok=True)
-        limit = from_first_rank(read_if_sound(limit_file, lambda content: max(1, int(content))))
-        failed = from_first_rank({each.part for each in fallbacks_of(Path(task.study)) if each.device == device})
+        limit = broadcast(read_if_sound(limit_file, lambda content: max(1, int(content))))
+        failed = broadcast({each.part for each in fallbacks_of(Path(task.study)) if each.device == device})
         train = dataclasses.replace(
             task.train,
             compile="compile" not in failed and task.train.compile,
@@ -90,21 +91,18 @@ def _with_retries(
             # A failed capture leaves torch's stream, allocator and generator in mid-capture.
             if error.fallback.part == "cuda_graph" or not alone:
                 raise
-            log.warning("Going on uncompiled", exc_info=True)
+            log.warning("Continuing without torch.compile", exc_info=True)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             if path.micro_batch == 1 and alone:
-                return Outcome(ending="failed", message=_too_large(runs[0], device))
+                message = (
+                    f"One sequence of {runs[0].name} does not fit in the free memory of {device}. "
+                    "End whatever else is using it, use a larger GPU, or lower model.seq_len."
+                )
+                return Outcome(ending="failed", message=message)
             log.warning("Out of memory at a micro-batch of %d sequences; halving it", path.micro_batch)
             write_atomic(limit_file, str(max(1, path.micro_batch // 2)))
             if not alone:
                 raise  # the other ranks are waiting in a collective: only a new worker can go on
     return Outcome(ending="done")
-
-
-def _too_large(run: Run, device: str) -> str:
-    return (
-        f"One sequence of {run.name} does not fit in the free memory of {device}. "
-        "End whatever else is using it, use a larger GPU, or lower model.seq_len."
-    )

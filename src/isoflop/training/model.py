@@ -1,4 +1,4 @@
-"""The transformers model that a shape stands for."""
+"""Builds the transformers model of a shape, and draws its initial weights."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
@@ -6,17 +6,20 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from isoflop.planning.shapes import Shape, transformers_config
 
 
-def empty_model(shape: Shape, **options: str) -> PreTrainedModel:
-    """On the meta device: names and sizes, with no memory behind them."""
-    with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**transformers_config(shape)), **options
-        )
+def _build(shape: Shape, **options: str) -> PreTrainedModel:
+    config = AutoConfig.for_model(**transformers_config(shape))
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, **options)
     return model
 
 
+def empty_model(shape: Shape) -> PreTrainedModel:
+    """Build the model on the meta device: names and sizes, with no memory behind them."""
+    with torch.device("meta"):
+        return _build(shape)
+
+
 def initial_weights(shape: Shape, std: float, seed: int) -> dict[str, torch.Tensor]:
-    """By transformers' names. Drawn on the CPU in name order, so that no device or library version changes them."""
+    """Draw a transformers state dict on the CPU, in name order, so that no device or library version changes it."""
     generator = torch.Generator().manual_seed(seed)
     return {
         name: torch.ones(weight.shape)
@@ -27,9 +30,7 @@ def initial_weights(shape: Shape, std: float, seed: int) -> dict[str, torch.Tens
 
 
 def load_model(shape: Shape, weights: dict[str, torch.Tensor], **options: str) -> PreTrainedModel:
-    """The plain transformers model with these weights. `options` are those of `from_config`."""
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**transformers_config(shape)), **options
-    )
+    """Build the plain transformers model with these weights. `options` go to `from_config`."""
+    model = _build(shape, **options)
     model.load_state_dict(weights)
     return model

@@ -9,14 +9,14 @@ from accelerate import Accelerator
 from isoflop.data.batches import HeldOut
 from isoflop.planning.speed import Rates, Sample
 from isoflop.study.tasks import Task
-from isoflop.training.control import from_first_rank
+from isoflop.training.cuda_graph import WARMUP_CALLS
 from isoflop.training.device import describe
-from isoflop.training.evaluate import Scorer
-from isoflop.training.graph import WARM_CALLS
+from isoflop.training.distributed import broadcast
+from isoflop.training.evaluate import Evaluator
+from isoflop.training.metrics import PhaseTimer
 from isoflop.training.model import empty_model
 from isoflop.training.selfcheck import checked_stepper
 from isoflop.training.step import StepPath
-from isoflop.training.tally import Tally
 
 TIMED_SECONDS = 0.6
 MAX_TIMED_STEPS = 500
@@ -24,39 +24,39 @@ SCORED_TOKENS = 16_384
 
 
 def probe(accelerator: Accelerator, task: Task, path: StepPath, since: float) -> Rates:
-    """Rates are for each device, also where several train together."""
+    """Measure the speed of the task's first run. Rates are per device, even where several train together."""
     run, devices = task.runs[0], accelerator.num_processes
     # A worker pays once for its device's context and for importing the model's class, so they count as its launch.
     device = describe(accelerator.device, run.hyper.precision)
     torch.zeros(1, device=accelerator.device).item()
     empty_model(run.shape)
     launch_seconds = time.time() - since
-    tally = Tally()
-    stepper = checked_stepper(accelerator, run, path, tally, task.suspect_file)
-    tally.lap("setup")
-    setup_seconds, compile_seconds = tally.seconds["setup"], tally.seconds["compile"]
+    timer = PhaseTimer()
+    stepper = checked_stepper(accelerator, run, path, timer, task.suspect_file)
+    timer.lap("setup")
+    setup_seconds, compile_seconds = timer.seconds["setup"], timer.seconds["compile"]
 
     def tokens(*size: int) -> np.ndarray:
         return np.random.default_rng(0).integers(run.shape.vocab_size, size=(*size, run.shape.seq_len + 1))
 
     def seconds_for(steps: int) -> float:
         batches = stepper.stage(tokens(steps, stepper.sequences))
-        tally.lap("setup")
+        timer.lap("setup")
         stepper.enqueue(batches, [run.hyper.lr / 10] * steps).cpu()
-        return tally.lap("train")
+        return timer.lap("train")
 
-    seconds_for(WARM_CALLS)
-    steps = from_first_rank(max(2, min(MAX_TIMED_STEPS, round(2 * TIMED_SECONDS / seconds_for(2)))))
+    seconds_for(WARMUP_CALLS)
+    steps = broadcast(max(2, min(MAX_TIMED_STEPS, round(2 * TIMED_SECONDS / seconds_for(2)))))
     step_seconds = seconds_for(steps) / steps
     windows = tokens(max(stepper.sequences, SCORED_TOKENS // run.shape.seq_len))
-    scorer = Scorer(stepper, {"random": HeldOut(windows, windows[:, 1:], windows.size)})
-    scorer.final_losses()  # kernels are chosen at the first sight of a shape
-    tally.lap("setup")
-    scorer.final_losses()
+    evaluator = Evaluator(stepper, {"random": HeldOut(windows, windows[:, 1:], windows.size)})
+    evaluator.final_losses()  # kernels are chosen at the first sight of a shape
+    timer.lap("setup")
+    evaluator.final_losses()
     sample = Sample(
         params=run.params,
         tokens_per_second=run.hyper.batch_size / step_seconds / devices,
-        scored_per_second=windows[:, 1:].size / tally.lap("eval") / devices,
+        scored_per_second=windows[:, 1:].size / timer.lap("eval") / devices,
         setup_seconds=setup_seconds * devices,
         compile_seconds=compile_seconds * devices,
     )

@@ -20,10 +20,10 @@ from torch import Tensor
 from isoflop.planning.footprint import micro_batch_limit
 from isoflop.planning.runs import Run
 from isoflop.study.fallbacks import Fallback, Part, note_suspect
+from isoflop.training.cuda_graph import WARMUP_CALLS
 from isoflop.training.device import describe, is_out_of_memory, release_memory
-from isoflop.training.graph import WARM_CALLS
+from isoflop.training.metrics import PhaseTimer
 from isoflop.training.step import StepPath, Stepper, new_stepper
-from isoflop.training.tally import Tally
 
 LR = 1e-3
 ROUNDING_FACTOR = 4
@@ -43,7 +43,7 @@ class FastPathError(RuntimeError):
 class StepResult:
     loss: float
     gradients: dict[str, Tensor]
-    """Before clipping."""
+    """The gradients are as they were before clipping."""
     update: float
     """The norm of the change in the output layer. It shows that a graph reads each step's own learning rate."""
 
@@ -74,8 +74,10 @@ class Reference:
         return None
 
 
-def checked_stepper(accelerator: Accelerator, run: Run, path: StepPath, tally: Tally, suspect_file: Path) -> Stepper:
-    """At step 0 of `run`, compiled and captured. Raises FastPathError with the part that failed."""
+def checked_stepper(
+    accelerator: Accelerator, run: Run, path: StepPath, timer: PhaseTimer, suspect_file: Path
+) -> Stepper:
+    """Return a compiled and captured stepper at step 0 of `run`. Raises FastPathError with the part that failed."""
     if not (path.compiled or path.cuda_graph):
         return new_stepper(accelerator, run, path)
     reference = eager_reference(accelerator, run, path.micro_batch)
@@ -98,15 +100,15 @@ def checked_stepper(accelerator: Accelerator, run: Run, path: StepPath, tally: T
     # A graph's first calls run as they are, so they test the compiled code alone.
     with trying("compile" if path.compiled else "cuda_graph"):
         stepper = new_stepper(accelerator, run, path)
-        tally.lap("setup")
+        timer.lap("setup")
         difference = reference.difference(stepper)
-        tally.lap("compile")
+        timer.lap("compile")
         if difference:
             raise ArithmeticError(difference)
     if path.cuda_graph:
         with trying("cuda_graph"):
             # Captured on other tokens, weights and rates than it is then replayed on.
-            stepper.enqueue(stepper.stage(_batches(run, WARM_CALLS - 1, seed=1)), [LR / 10] * (WARM_CALLS - 1))
+            stepper.enqueue(stepper.stage(_batches(run, WARMUP_CALLS - 1, seed=1)), [LR / 10] * (WARMUP_CALLS - 1))
             if difference := reference.difference(stepper):
                 raise ArithmeticError(difference)
     stepper.restore(reference.start)
@@ -114,7 +116,7 @@ def checked_stepper(accelerator: Accelerator, run: Run, path: StepPath, tally: T
 
 
 def eager_reference(accelerator: Accelerator, run: Run, micro_batch: int) -> Reference:
-    """It is kept on the host, and taken in pieces that fit eagerly in fp32, which needs about twice the memory."""
+    """Take the eager step in micro-batches of half the size, since fp32 needs about twice the memory."""
     fits = micro_batch_limit(run, describe(accelerator.device, run.hyper.precision).memory_bytes)
     stepper = new_stepper(accelerator, run, StepPath(max(1, min(micro_batch, fits) // 2)))
     start, batch = stepper.snapshot(), _batches(run, 1, seed=0)
@@ -133,7 +135,7 @@ def eager_reference(accelerator: Accelerator, run: Run, micro_batch: int) -> Ref
 
 
 def _batches(run: Run, steps: int, seed: int) -> NDArray[np.integer]:
-    """Tokens with Zipf's frequencies, as in text, which give a gradient that stands clear of rounding."""
+    """Draw tokens with Zipf's frequencies, as in text, which give a gradient that stands clear of rounding."""
     size = (steps, run.sequences, run.shape.seq_len + 1)
     return ((run.shape.vocab_size + 1) ** np.random.default_rng(seed).random(size)).astype(np.int64) - 1
 

@@ -1,4 +1,4 @@
-"""The optimizer step. One function serves the CPU, one GPU and many."""
+"""One training step: forward, backward, clip and update. The same code serves the CPU, one GPU and many."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,30 +13,27 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isoflop.planning.hyper import Hyper
 from isoflop.planning.runs import Run
+from isoflop.training.cuda_graph import CudaGraphed
 from isoflop.training.decoder import Decoder
-from isoflop.training.graph import Replayed
+from isoflop.training.distributed import rank_slice
 from isoflop.training.model import initial_weights
+from isoflop.training.optimizer import build_optimizer
 
-MEASURES = ("loss", "grad_norm", "balance_loss", "expert_load")
+STEP_METRICS = ("loss", "grad_norm", "balance_loss", "expert_load")
 
 
 @dataclass(frozen=True)
 class StepPath:
-    """How steps are taken. No choice here changes the batch."""
+    """A path says how steps are executed. No choice here changes the batch."""
 
     micro_batch: int
     compiled: bool = False
     cuda_graph: bool = False
 
 
-def rank_share(sequences: int, rank: int, ranks: int) -> slice:
-    """The sequences of a batch that one rank takes. Any number of ranks covers the same batch."""
-    return slice(sequences * rank // ranks, sequences * (rank + 1) // ranks)
-
-
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
-    """No compiled code, and no cuDNN attention, which builds a plan for every new batch shape."""
+    """Turn off compiled code, and cuDNN attention, which builds a plan for every new batch shape."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with torch.compiler.set_stance("force_eager"), sdpa_kernel(kernels):
         yield
@@ -51,39 +48,25 @@ class Stepper:
         self._model = accelerator.prepare_model(decoder)
         self._weights = list(decoder.parameters())
         self.sequences = hyper.batch_size // decoder.shape.seq_len
-        self.share = rank_share(self.sequences, accelerator.process_index, accelerator.num_processes)
+        self.share = rank_slice(self.sequences, accelerator.process_index, accelerator.num_processes)
         # The step reads its tokens and rate from these, so that a CUDA graph of it sees each step's own.
         size = (self.share.stop - self.share.start, decoder.shape.seq_len + 1)
         self._tokens = torch.zeros(size, dtype=torch.long, device=accelerator.device)
         self._lr = torch.zeros((), device=accelerator.device)
-        self._optimizer = self._make_optimizer()
-        self.take: Callable[[], Tensor] = Replayed(self._step) if path.cuda_graph else self._step
-
-    def _make_optimizer(self) -> torch.optim.AdamW:
-        decayed = {weight for weight in self._weights if weight.ndim > 1} - {self.decoder.embedding}
-        groups = [
-            {"params": [w for w in self._weights if w in decayed], "weight_decay": self.hyper.weight_decay},
-            {"params": [w for w in self._weights if w not in decayed], "weight_decay": 0.0},
-        ]
-        betas = (self.hyper.beta1, self.hyper.beta2)
-        optimizer = torch.optim.AdamW(groups, self._lr, betas, fused=True, capturable=self.path.cuda_graph)
-        for weight in self._weights:  # now, not at the first step, so that a checkpoint can be copied into it
-            optimizer.state[weight] = {
-                "step": torch.zeros((), device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
-        return optimizer
+        self._optimizer = build_optimizer(decoder, hyper, self._lr, capturable=path.cuda_graph)
+        self.take: Callable[[], Tensor] = CudaGraphed(self._step) if path.cuda_graph else self._step
 
     def _step(self) -> Tensor:
-        """One update, with no read on the host. Returns MEASURES, as far as the model has them."""
+        """Take one update, with no read on the host. Returns STEP_METRICS, as far as the model has them."""
         # DDP averages the ranks' gradients, and the ranks' shares may be uneven: scale sums, not means.
         ranks, losses, balances, loads = self.accelerator.num_processes, [], [], []
         self._optimizer.zero_grad()
-        pieces = self._tokens.split(self.path.micro_batch)
-        for piece in pieces:
-            with contextlib.nullcontext() if piece is pieces[-1] else self.accelerator.no_sync(self._model):
-                loss, routing = self._model(piece[:, :-1], piece[:, 1:].contiguous())
+        micro_batches = self._tokens.split(self.path.micro_batch)
+        for micro_batch in micro_batches:
+            with (
+                contextlib.nullcontext() if micro_batch is micro_batches[-1] else self.accelerator.no_sync(self._model)
+            ):
+                loss, routing = self._model(micro_batch[:, :-1], micro_batch[:, 1:].contiguous())
                 objective = loss * (ranks / self.hyper.batch_size)
                 losses.append(objective.detach())
                 if routing:
@@ -94,25 +77,25 @@ class Stepper:
                 self.accelerator.backward(objective)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self.hyper.grad_clip, foreach=True)
         self._optimizer.step()
-        measures = [torch.stack(losses).sum(), norm]
+        metrics = [torch.stack(losses).sum(), norm]
         if loads:
             load = torch.stack(loads).sum(0).float()
-            measures += [torch.stack(balances).sum(), load.max() / load.mean()]
-        return torch.stack(measures)
+            metrics += [torch.stack(balances).sum(), load.max() / load.mean()]
+        return torch.stack(metrics)
 
     def stage(self, batches: NDArray[np.integer]) -> Tensor:
-        """This rank's share of [step, sequence, token], on its way to the device."""
+        """Start copying this rank's share of [step, sequence, token] to the device."""
         return self._upload(torch.from_numpy(np.ascontiguousarray(batches[:, self.share], np.int64)))
 
     def enqueue(self, staged: Tensor, rates: Sequence[float]) -> Tensor:
-        """Start a step for each staged batch, and return [step, measure] without waiting for a GPU."""
-        measures = []
+        """Start a step for each staged batch, and return [step, metric] without waiting for a GPU."""
+        metrics = []
         with contextlib.nullcontext() if self.path.compiled else plain_eager():
             for step_tokens, lr in zip(staged, self._upload(torch.tensor(rates)), strict=True):
                 self._tokens.copy_(step_tokens)
                 self._lr.copy_(lr)
-                measures.append(self.take().clone())
-        mean: Tensor = self.accelerator.reduce(torch.stack(measures), "mean")
+                metrics.append(self.take().clone())
+        mean: Tensor = self.accelerator.reduce(torch.stack(metrics), "mean")
         return mean
 
     def _upload(self, values: Tensor) -> Tensor:
@@ -120,7 +103,7 @@ class Stepper:
         return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
     def gradients(self) -> dict[str, Tensor]:
-        """Of the last step, as clipped."""
+        """Copy the last step's clipped gradients to the host."""
         weights = self.decoder.named_parameters()
         return {name: weight.grad.to("cpu", copy=True) for name, weight in weights if weight.grad is not None}
 
@@ -135,12 +118,12 @@ class Stepper:
         return {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
-        """In place: a captured graph keeps the addresses that it saw."""
+        """Load a snapshot in place, since a captured graph keeps the addresses that it saw."""
         for name, tensor in self._tensors().items():
             tensor.copy_(snapshot[name])
 
 
 def new_stepper(accelerator: Accelerator, run: Run, path: StepPath) -> Stepper:
-    """At step 0 of `run`."""
+    """Build the model and optimizer of `run`, at step 0."""
     weights = initial_weights(run.shape, run.hyper.init_std, run.seed)
     return Stepper(accelerator, Decoder(run.shape, weights, bf16=run.hyper.precision == "bf16"), run.hyper, path)

@@ -1,4 +1,4 @@
-"""When a worker must stop."""
+"""Decides when a worker must stop: on a signal, a stop file, a spent time limit, or its launcher's death."""
 
 import math
 import os
@@ -6,44 +6,36 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import gather_object
 
 from isoflop.study.claims import BEAT_SECONDS, holder
 from isoflop.study.ledger import spending
 from isoflop.study.tasks import GRACE_SECONDS, STOP_SIGNALS, Cap, Ending, Inbox
 
-T = TypeVar("T")
-
 
 class Stopped(Exception):
-    """Training ended early, with its checkpoint whole."""
+    """Training ended early, after saving its checkpoint."""
 
     def __init__(self, ending: Ending) -> None:
         self.ending: Ending = ending
 
 
-def from_first_rank(value: T) -> T:
-    """Rank 0's value. It alone reads the clock and the disk, so that all ranks decide alike."""
-    shared: list[T] = broadcast_object_list([value])
-    return shared[0]
-
-
-class Control:
+class StopMonitor:
     def __init__(self, accelerator: Accelerator, inbox: Inbox) -> None:
-        self._first, self._inbox = accelerator.is_main_process, inbox
+        self._is_main, self._inbox = accelerator.is_main_process, inbox
         self._signalled = False
         self._cap_check = 0.0
         for number in STOP_SIGNALS:
             signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher starts us with them blocked
-        if self._first:
+        if self._is_main:
             threading.Thread(target=self._end_if_abandoned, daemon=True).start()
 
     def _end_if_abandoned(self) -> None:
-        """With its launcher gone, nothing else would ever end a worker that hangs."""
+        """Kill this worker once its launcher is gone, since nothing else would end it if it hung."""
         while holder(self._inbox.driver_file):
             time.sleep(BEAT_SECONDS)
         time.sleep(GRACE_SECONDS)
@@ -53,14 +45,14 @@ class Control:
         self._signalled = True
 
     def ending(self, stop_file: Path | None = None, cap: Cap | None = None) -> Ending | None:
-        """Why to stop now, if there is a reason. Every rank must call it, and all get the same answer."""
-        mine: Ending | None = "stopped" if self._signalled else None
-        if self._first:
+        """Return the reason to stop now, if any. Every rank must call this, and all get the same answer."""
+        local: Ending | None = "stopped" if self._signalled else None
+        if self._is_main:
             if holder(self._inbox.driver_file) is None or (stop_file and stop_file.exists()):
-                mine = "stopped"
+                local = "stopped"
             elif cap and self._capped(cap):
-                mine = "capped"
-        endings: list[Ending | None] = gather_object([mine])
+                local = "capped"
+        endings: list[Ending | None] = gather_object([local])
         return next(filter(None, endings), None)
 
     def _capped(self, cap: Cap) -> bool:
@@ -72,6 +64,6 @@ class Control:
         self._cap_check = time.monotonic() + min(left / 4, 6 * BEAT_SECONDS) if left > 0 else -math.inf
         return left <= 0
 
-    def show_life(self) -> None:
-        if self._first and self._inbox.path.exists():
+    def heartbeat(self) -> None:
+        if self._is_main and self._inbox.path.exists():
             self._inbox.alive_file.touch()

@@ -1,4 +1,4 @@
-"""The batches of a job's steps."""
+"""Moves a job's batches from the token store to the device."""
 
 from pathlib import Path
 
@@ -11,8 +11,8 @@ from isoflop.planning.runs import Run
 from isoflop.training.step import Stepper
 
 
-class Feed:
-    """Can read ahead, which the host does while a GPU works."""
+class DataLoader:
+    """Keeps the batches that it read last, so that the host can prefetch while a GPU works."""
 
     def __init__(self, stepper: Stepper, manifest: Manifest, cache_dir: Path, run: Run) -> None:
         seq_len = run.shape.seq_len
@@ -21,7 +21,7 @@ class Feed:
         self._steps, self._tokens = range(0), torch.empty(0)
 
     def read(self, steps: range) -> Tensor:
-        """Staged for `Stepper.enqueue`. What the last call returned is not read again."""
+        """Return the batches of `steps`, staged for `Stepper.enqueue`."""
         parts = [self._tokens[steps.start - self._steps.start :]] if steps.start in self._steps else []
         kept, sequences = sum(map(len, parts)), self._stepper.sequences
         if (more := len(steps) - kept) > 0:

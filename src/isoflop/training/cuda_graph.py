@@ -6,16 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-WARM_CALLS = 3
+WARMUP_CALLS = 3
 
 
 @functools.cache
 def _side_stream() -> torch.cuda.Stream:
-    """One for all jobs: cuBLAS keeps a workspace for every stream that it has seen."""
+    """Return the stream that all jobs share, since cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream()
 
 
-class Replayed:
+class CudaGraphed:
     """Wraps a function that reads and updates tensors at fixed addresses. Every call runs it exactly once.
 
     The first calls run it as it is, so that compilation, autotuning and lazy allocation are over before capture.
@@ -30,7 +30,7 @@ class Replayed:
 
     def __call__(self) -> Tensor:
         self._calls += 1
-        if self._calls < WARM_CALLS:
+        if self._calls < WARMUP_CALLS:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 output = self._function()

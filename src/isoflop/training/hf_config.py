@@ -9,12 +9,12 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 _WIDTHS = re.compile(r".*intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|n_inner|d_ff|word_embed_proj_dim")
-"""The keys, beside `hidden_size`, that grow with it."""
+"""These config keys grow with `hidden_size`."""
 _MULTIPLE = 8
 
 
 def text_config(content: Mapping[str, Any]) -> PreTrainedConfig:
-    """With the defaults of its `model_type`. Of a multimodal model, the language model. Raises ValueError."""
+    """Build the language model's config, with the defaults of its `model_type`. Raises ValueError."""
     options = dict(content)
     if (model_type := options.pop("model_type", None) or "llama") not in CONFIG_MAPPING:
         raise ValueError(
@@ -28,7 +28,7 @@ def text_config(content: Mapping[str, Any]) -> PreTrainedConfig:
 
 
 def scaled(config: PreTrainedConfig, width: int, layers: int, heads: int, kv_heads: int) -> PreTrainedConfig:
-    """The size of a head stays, and each MLP keeps its ratio to the width."""
+    """Resize a config. Heads keep their size, and each MLP keeps its ratio to the width."""
     new = copy.deepcopy(config)
     for key, value in config.to_dict().items():
         if _WIDTHS.fullmatch(key) and isinstance(value, int) and value and width != config.hidden_size:
@@ -42,7 +42,7 @@ def scaled(config: PreTrainedConfig, width: int, layers: int, heads: int, kv_hea
 
 
 def counts(config: PreTrainedConfig, active_share: float) -> tuple[int, int]:
-    """All parameters, and those of the blocks' matrices that a token meets. Raises ValueError."""
+    """Count all parameters, and those of the blocks' matrices that are active for a token. Raises ValueError."""
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -59,7 +59,7 @@ def counts(config: PreTrainedConfig, active_share: float) -> tuple[int, int]:
 
 
 def attention_flops(config: PreTrainedConfig, context: int) -> int:
-    """For a token, as PaLM counts them, but only as far back as each layer looks."""
+    """Count attention's FLOPs for one token as PaLM does, but only as far back as each layer looks."""
     window = min(context, getattr(config, "sliding_window", None) or context)
     spans = {"sliding_attention": window, "linear_attention": 0, "mamba": 0, "conv": 0}
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
