@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from isoflop.data.installed import read_source, source_files
+from isoflop.data.sources.installed import read_source, source_files
 from isoflop.study.folder import Study
 
 pytestmark = pytest.mark.skipif("ISOFLOP_STAND_IN" not in os.environ, reason="scripts/stand-in-check runs these")

@@ -23,11 +23,13 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from isoflop.config.data import DataConfig
-from isoflop.data import installed
 from isoflop.data.batches import Batches
-from isoflop.data.documents import passages
 from isoflop.data.overlap import measure_overlap
-from isoflop.data.prepare import make_manifests, prepare, tokenizer_path
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.prepare import prepare
+from isoflop.data.readers.documents import passages
+from isoflop.data.sources import installed
+from isoflop.data.store import tokenizer_path
 
 SEQ_LEN = 1024
 BATCH_SEQUENCES = 512

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import isoflop
-from isoflop.data import installed
+from isoflop.data.sources import installed
 from isoflop.study.checks import checks
 from isoflop.study.folder import Study
 

@@ -6,7 +6,8 @@ import pytest
 
 from isoflop import fit
 from isoflop.config.compose import compose
-from isoflop.data.materials import make_manifests, tokenizer_path
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.store import tokenizer_path
 from isoflop.planning.grid import grid
 from isoflop.study.folder import Study
 from isoflop.study.records import Execution, Result, Round

@@ -15,8 +15,9 @@ import pytest
 
 from isoflop.config.data import DataConfig
 from isoflop.config.fields import from_plain
-from isoflop.data import corpus
-from isoflop.data.prepare import make_manifests, prepare
+from isoflop.data import shards
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.prepare import prepare
 
 SHARD_BYTES = 40_000
 COMMIT = "c0ffee" + "0" * 34
@@ -25,9 +26,9 @@ COMMIT = "c0ffee" + "0" * 34
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
     """So that a corpus of a few hundred kilobytes spans many shards and several passes."""
-    monkeypatch.setattr(corpus, "SHARD_BYTES", SHARD_BYTES)
-    monkeypatch.setattr(corpus, "SPILL_BYTES", 50_000)
-    monkeypatch.setattr(corpus, "FEWEST_SHARDS_A_PASS", 2)
+    monkeypatch.setattr(shards, "SHARD_BYTES", SHARD_BYTES)
+    monkeypatch.setattr(shards, "SPILL_BYTES", 50_000)
+    monkeypatch.setattr(shards, "MIN_SHARDS_PER_PASS", 2)
 
 
 @pytest.fixture(scope="session")
@@ -135,7 +136,9 @@ class HubHandler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.server.sent += self.wfile.write(body)
+            with self.server.counting:  # each request has a thread
+                self.server.sent += len(body)
+            self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
@@ -144,6 +147,7 @@ class HubHandler(BaseHTTPRequestHandler):
 def serve_hub(root: Path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
     server.root, server.sent, server.is_down = root, 0, lambda: False
+    server.counting = threading.Lock()
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -162,7 +166,7 @@ def hub(tmp_path):
     server, environment = serve_hub(folder)
 
     def run(code):
-        header = f"import isoflop.data.corpus\nisoflop.data.corpus.SHARD_BYTES = {SHARD_BYTES}\n"
+        header = f"import isoflop.data.shards\nisoflop.data.shards.SHARD_BYTES = {SHARD_BYTES}\n"
         done = subprocess.run([sys.executable, "-c", header + code], env=environment, capture_output=True, timeout=120)
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout.decode()

@@ -12,8 +12,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isoflop.data.documents import passages, read_documents
-from isoflop.data.rows import json_documents
+from isoflop.data.readers.documents import passages, read_documents
+from isoflop.data.readers.tabular import json_documents
 from isoflop.errors import UserError
 
 TEXTS = ["first\nline", "zwei Wörter \u2028 here", "三", "last"]

@@ -11,22 +11,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isoflop.config.fields import from_plain
-from isoflop.data import hub as streaming
-from isoflop.data.lanes import interleave, plan_lanes
 from isoflop.data.manifest import Manifest, survey
 from isoflop.data.prepare import prepare
+from isoflop.data.sources import hub as streaming
+from isoflop.data.sources.interleave import assign_cursors, interleave
 from isoflop.data.store import chunk_path
-from isoflop.data.texts import read_bytes
+from isoflop.data.text_cache import read_bytes
 
 SETUP = """
 import json
 from isoflop.config.data import DataConfig
 from isoflop.config.fields import to_plain
-from isoflop.data import corpus, hub, materials, remote, rows
-from isoflop.data.prepare import download, make_manifests, prepare
+from isoflop.data import pipeline, shards
+from isoflop.data.readers import tabular
+from isoflop.data.sources import downloads, hub
+from isoflop.data.prepare import download, prepare
+from isoflop.data.pipeline import make_manifests
 from isoflop.errors import UserError
-rows.ROWS_AT_A_TIME = 4
-materials.MEASURED_BYTES = 10_000
+tabular.ROWS_AT_A_TIME = 4
+pipeline.MEASURED_BYTES = 10_000
 def config(**source):
     source = {"hub": "test/corpus", **source}
     return DataConfig(sources={"web": source}, tokenizer="bytes", held_out_bytes=1000, max_epochs=99)
@@ -58,7 +61,7 @@ def test_only_what_the_plan_needs_is_downloaded_and_the_rest_is_offline(hub, con
     table = pa.table({"text": [rng.randbytes(500).hex() for _ in range(12_000)]})
     pq.write_table(table, hub.folder / "train.parquet", row_group_size=10, write_statistics=False)
     printed = hub.run(f"""{SETUP}
-hub.LANES = 4
+hub.CURSORS = 4
 [manifest] = make_manifests([config()], "{cache}")
 download(manifest, config(), "{cache}", 300_000, seq_len=32)
 print(json.dumps(to_plain(manifest)))""")
@@ -104,11 +107,11 @@ def interleaved(sizes, can_split):
             yield [b"%d %d" % (piece.file, place) for place in own[first:][:7]], min(1, (first + 7) / len(own))
 
     with ThreadPoolExecutor(1) as pool:
-        return [tuple(map(int, text.split())) for text in interleave(plan_lanes(sizes, 32, can_split), read, pool)]
+        return [tuple(map(int, text.split())) for text in interleave(assign_cursors(sizes, 32, can_split), read, pool)]
 
 
 @given(st.lists(st.integers(0, 200), min_size=1, max_size=60).filter(any), st.booleans())
-def test_lanes_hold_every_document_once(sizes, can_split):
+def test_cursors_hold_every_document_once(sizes, can_split):
     expected = [(file, place) for file, size in enumerate(sizes) for place in range(size)]
     assert sorted(interleaved(sizes, can_split)) == expected
 
@@ -124,7 +127,7 @@ def test_lanes_hold_every_document_once(sizes, can_split):
         ([200] * 10, [200] * 90),
     ],
 )
-def test_every_stretch_of_the_lanes_has_the_mix_of_the_whole(code, prose, can_split):
+def test_every_stretch_of_the_stream_has_the_mix_of_the_whole(code, prose, can_split):
     is_code = [file < len(code) for file, _ in interleaved(code + prose, can_split)]
     shares = [sum(is_code[first:][:2000]) / 2000 for first in range(0, 20_000, 2000)]
     assert shares == pytest.approx([0.1] * 10, abs=0.035)
@@ -147,7 +150,7 @@ def test_files_of_unequal_size_give_every_shard_the_same_mix(kind, hub, texts, s
     write_rows(hub.folder / f"train-code.{kind}", texts(300, letters="STUVWXYZ"))
     write_rows(hub.folder / f"train-prose.{kind}", texts(2700))
     hub.run(f"""{SETUP}
-corpus.SHARD_BYTES = 100_000
+shards.SHARD_BYTES = 100_000
 [manifest] = make_manifests([config()], "{cache}")
 prepare(manifest, config(), "{cache}", 10**6, seq_len=32)""")
     *chunks, _ = map(stored, sorted(cache.glob("tokens/*/*.bin")))
@@ -170,7 +173,7 @@ def test_an_outage_is_waited_out_and_no_byte_is_fetched_twice(kind, hub, cache):
 
     hub.server.is_down = is_down
     hub.run(f"""{SETUP}
-remote.RETRY_SECONDS = 0.1
+downloads.RETRY_SECONDS = 0.1
 [manifest] = make_manifests([config()], "{cache}")
 for tokens in (300_000, 600_000, 2_000_000):
     prepare(manifest, config(), "{cache}", tokens, seq_len=32)""")
@@ -182,7 +185,7 @@ def test_a_failed_look_ahead_is_a_failure_and_the_next_command_goes_on_from_ther
     write_rows(path := hub.folder / "train.jsonl", [rng.randbytes(500).hex() for _ in range(5000)])
     command = f"""{SETUP}
 from isoflop.cli import main
-remote.OUTAGE_SECONDS = 0
+downloads.OUTAGE_SECONDS = 0
 try:
     main(["prepare", "data=local", "+data.sources.web.hub=test/corpus", "data.held_out_bytes=1000", "cache_dir={cache}",
           "sweep.budgets=[1e10]", "sweep.adaptive=true", "dir={tmp_path}/study"])

@@ -9,10 +9,10 @@ import yaml
 
 from isoflop.config.data import DataConfig
 from isoflop.config.fields import from_plain, to_plain
-from isoflop.data import local
-from isoflop.data.installed import without_near_duplicates
 from isoflop.data.manifest import Manifest, survey
-from isoflop.data.prepare import make_manifests
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.sources import local
+from isoflop.data.sources.installed import without_near_duplicates
 from isoflop.errors import UserError
 from isoflop.files import shipped
 

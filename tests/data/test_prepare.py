@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from isoflop.data.batches import Batches, DamagedStore, held_out
-from isoflop.data.prepare import make_manifests, prepare, restore_tokenizer, share, tokenizer_path
-from isoflop.data.store import chunk_path, held_out_path
+from isoflop.data.batches import Batches, held_out
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.prepare import prepare
+from isoflop.data.sharing import share
+from isoflop.data.store import DamagedStore, chunk_path, held_out_path, restore_tokenizer, tokenizer_path
 from isoflop.errors import UserError
 
 EVERYTHING = 10**7

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from isoflop.data.batches import Batches, held_out
 from isoflop.data.manifest import survey
-from isoflop.data.prepare import tokenizer_path
+from isoflop.data.store import tokenizer_path
 from isoflop.data.tokenizer import END, Encoder, bytes_vocabulary, pretrained, train_bpe
 from isoflop.errors import UserError
 

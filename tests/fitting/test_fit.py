@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from isoflop.config.compose import compose
-from isoflop.data.materials import make_manifests, tokenizer_path
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.store import tokenizer_path
 from isoflop.fitting.fit import fit, fit_document
 from isoflop.laws.load import load_law
 from isoflop.planning.grid import grid

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from isoflop.config.compose import compose
-from isoflop.data.prepare import make_manifests, tokenizer_path
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.store import tokenizer_path
 from isoflop.errors import UserError
 from isoflop.fitting.fit import fit_document
 from isoflop.planning.runs import MIN_STEPS

@@ -16,7 +16,7 @@ from isoflop.advice.tradeoffs import Choice
 from isoflop.config.data import DataConfig
 from isoflop.config.fields import from_plain, to_plain
 from isoflop.counts import format_count, format_flops
-from isoflop.data.materials import make_manifests
+from isoflop.data.pipeline import make_manifests
 from isoflop.data.tokenizer import GPT2_VOCAB_SIZE, offline_vocab_size
 from isoflop.errors import UserError
 from isoflop.laws.cost import Cluster

@@ -1,1 +1,6 @@
-"""Corpora, tokenizers, token stores, held-out sets and batches."""
+"""From documents to batches.
+
+    sources/ and readers/ -> shards -> holdout, decontamination -> tokenizer -> store -> batches
+
+`pipeline` runs the first steps and pins them in a `manifest`. `prepare` then fills the store as far as a run reads it.
+"""

@@ -10,26 +10,25 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from isoflop.data.manifest import Manifest, SourceRecord
-from isoflop.data.store import Chunk, DamagedStore, Tokens, chunk_path, held_out_path, read_header, read_tokens
+from isoflop.data.store import Chunk, Tokens, chunk_path, held_out_path, read_header, read_tokens
 from isoflop.errors import UserError
 from isoflop.files import digest
-
-__all__ = ["IGNORED", "Batches", "DamagedStore", "HeldOut", "held_out", "sequences_by_source"]
+from isoflop.text import listing
 
 IGNORED = -100
 Integers = NDArray[np.int64]
 
 
 def _permutation(length: int, *key: object) -> Integers:
-    """Sorts by SplitMix64, since NumPy does not promise that its generators' shuffles stay the same."""
+    """Shuffle by sorting on SplitMix64, since NumPy does not promise that its generators' shuffles stay the same."""
     state = np.arange(length, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(int(digest(key), 16))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
     return np.argsort(state ^ (state >> np.uint64(31)))
 
 
-def _taken(weights: Sequence[float], sequences: Integers) -> Iterator[Integers]:
-    """For each source, how many of the stream's first `sequences` are its own.
+def _counts_by_source(weights: Sequence[float], sequences: Integers) -> Iterator[Integers]:
+    """Yield, for each source, how many of the stream's first `sequences` are its own.
 
     Each source takes its share, evenly spaced, of what the earlier ones leave. So every stretch of the stream has the
     mix to within a few sequences, and any position is found without walking up to it.
@@ -41,7 +40,10 @@ def _taken(weights: Sequence[float], sequences: Integers) -> Iterator[Integers]:
 
 
 def sequences_by_source(manifest: Manifest, sequences: int) -> list[int]:
-    return [int(taken[0]) for taken in _taken([source.weight for source in manifest.sources], np.array([sequences]))]
+    return [
+        int(taken[0])
+        for taken in _counts_by_source([source.weight for source in manifest.sources], np.array([sequences]))
+    ]
 
 
 def unique_by_source(manifest: Manifest, seq_len: int, unique_tokens: int | None) -> Sequence[int | None]:
@@ -51,7 +53,7 @@ def unique_by_source(manifest: Manifest, seq_len: int, unique_tokens: int | None
 
 
 class _SourceStream:
-    """One source's windows: chunk after chunk, shuffled within each. Later epochs also shuffle the chunks."""
+    """Reads one source chunk by chunk, with the windows of each shuffled. Later epochs also shuffle the chunks."""
 
     def __init__(
         self, source: SourceRecord, cache_dir: Path, width: int, seq_len: int, seed: int, unique: int | None
@@ -64,7 +66,7 @@ class _SourceStream:
         self.is_complete = False
         self._windows = functools.lru_cache(maxsize=3)(self._open)
 
-    def _reach(self, position: int) -> None:
+    def _read_headers(self, position: int) -> None:
         """Reads headers until `position` is known to be in the first epoch, or that epoch's length is known."""
         while self.total <= position and not self.is_complete:
             chunk = read_header(chunk_path(self.source, self.cache_dir, len(self.chunks)))
@@ -84,7 +86,7 @@ class _SourceStream:
         return sliding_window_view(read_tokens(chunk, self.width), self.seq_len + 1), order * self.seq_len
 
     def _locate(self, position: int) -> tuple[int, int, int]:
-        """Its epoch, its chunk, and its place in that chunk's order."""
+        """Return the epoch of `position`, its chunk, and its place in that chunk's order."""
         epoch, position = divmod(position, self.total)
         order = _permutation(len(self.counts), self.seed, epoch) if epoch else np.arange(len(self.counts))
         ends = np.cumsum(np.take(self.counts, order))
@@ -92,7 +94,7 @@ class _SourceStream:
         return epoch, int(order[turn]), position - int(ends[turn]) + self.counts[order[turn]]
 
     def read(self, first: int, stop: int) -> Iterator[Tokens]:
-        self._reach(stop - 1)
+        self._read_headers(stop - 1)
         while first < stop:
             epoch, index, place = self._locate(first)
             windows, starts = self._windows(epoch, index)
@@ -118,10 +120,10 @@ class Batches:
         ]
 
     def read(self, first: int, count: int) -> Integers:
-        """Sequences `first` to `first + count`, each of `seq_len + 1` tokens: inputs [:, :-1], targets [:, 1:]."""
+        """Read `count` sequences from `first` on, each of `seq_len + 1` tokens: inputs [:, :-1], targets [:, 1:]."""
         batch = np.empty((count, self.seq_len + 1), dtype=np.int64)
         positions = np.arange(first, first + count + 1)
-        for stream, taken in zip(self._streams, _taken(self._weights, positions), strict=True):
+        for stream, taken in zip(self._streams, _counts_by_source(self._weights, positions), strict=True):
             if len(rows := np.flatnonzero(taken[1:] != taken[:-1])):
                 batch[rows] = np.concatenate(list(stream.read(int(taken[0]), int(taken[-1]))))
         return batch
@@ -134,12 +136,12 @@ class HeldOut:
     targets: Integers
     """[n, seq_len], with IGNORED on padding. Every token of the set is a target exactly once."""
     bytes: int | None
-    """The size of its text in UTF-8, or None if its tokens spell less than that."""
+    """The size of the set's text in UTF-8, or None if the tokenizer loses some of it."""
 
 
 def held_out(manifest: Manifest, cache_dir: Path, name: str, *, seq_len: int) -> HeldOut:
     if name not in manifest.held_out:
-        raise UserError(f"There is no held-out set {name!r}. This study has {', '.join(manifest.held_out)}.")
+        raise UserError(f"There is no held-out set {name!r}. This study has {listing(manifest.held_out, 40)}.")
     tokens = read_tokens(read_header(held_out_path(manifest, cache_dir, name)), manifest.bytes_per_stored_token)
     padded = np.pad(tokens.astype(np.int64), (0, -(len(tokens) - 1) % seq_len), constant_values=IGNORED)
     windows = sliding_window_view(padded, seq_len + 1)[::seq_len]

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from isoflop.data.corpus import Corpus
-from isoflop.data.documents import character_start
+from isoflop.data.readers.documents import character_start
+from isoflop.data.shards import Corpus
 
-DOCUMENTS = 64
+MIN_DOCUMENTS = 64
 """A set is drawn from at least this many documents, if its source can spare them."""
-SHORTEST_EXCERPT = 256
+MIN_EXCERPT_BYTES = 256
 
 
 @dataclass(frozen=True)
 class HeldOutText:
     excerpts: list[bytes]
-    """What is scored."""
+    """The excerpts are what a run is scored on."""
     documents: list[bytes]
-    """What the excerpts come from, and what is kept out of training."""
+    """The whole documents behind the excerpts are kept out of training."""
 
     def texts(self) -> list[bytes]:
         return [*self.excerpts, *self.documents]
@@ -29,8 +29,8 @@ class HeldOutText:
 
 
 def _choose(corpus: Corpus, size: int, max_share: float) -> list[bytes]:
-    """Distinct documents from the first shards, taking no more than `max_share` of any shard's distinct text."""
-    cap = max(SHORTEST_EXCERPT, size // DOCUMENTS)
+    """Choose distinct documents from the first shards, taking at most `max_share` of any shard's distinct text."""
+    cap = max(MIN_EXCERPT_BYTES, size // MIN_DOCUMENTS)
     chosen: dict[bytes, None] = {}
     for shard in corpus.shards():
         spare = max_share * sum(map(len, shard.documents)) * (corpus.distinct_share if max_share < 1 else 1)
@@ -61,7 +61,7 @@ def _excerpts(documents: list[bytes], size: int) -> list[bytes]:
 
 
 def draw(corpora: list[tuple[Corpus, float]], size: int, max_share: float) -> HeldOutText:
-    """About `size` bytes, in proportion to the sources' weights. A source that has too little shrinks them all."""
+    """Draw about `size` bytes, in proportion to the sources' weights. A source with too little shrinks them all."""
     drawn = [(corpus, weight, _choose(corpus, round(size * weight), max_share)) for corpus, weight in corpora]
     fair = min(size, *(sum(map(len, documents)) / weight for _, weight, documents in drawn))
     excerpts, whole = [], []

@@ -7,29 +7,30 @@ from typing import Any
 
 from isoflop.config.data import DataConfig, Source
 from isoflop.config.fields import from_plain, record
-from isoflop.data import local, tokenizer
-from isoflop.files import digest
+from isoflop.data import tokenizer
+from isoflop.data.sources import local
+from isoflop.files import digest, read_if_sound
 
 FORMAT = 2
-"""Raise it with any change to which tokens a config gives, or to their order. A study keeps the one it began with."""
+"""Raise FORMAT with any change to which tokens a config gives, or their order. A study keeps the one it began with."""
 BYTES_PER_TOKEN = 3.5
-"""A survey's guess for any tokenizer but bytes."""
+"""A survey assumes this for any tokenizer but bytes."""
 
 
 @record
 class SourceSurvey:
     name: str
     weight: float
-    """Its share of the tokens. The weights sum to one."""
+    """The source's share of the tokens. The weights sum to one."""
     tokens: int | None
-    """About how many it can give, with repeated text counted once, or None if that is unknown."""
+    """About how many tokens the source has, with repeated text counted once, or None if that is unknown."""
 
 
 @record
 class SourceRecord(SourceSurvey):
     bytes_per_token: float
     store: str
-    """The name of its token store, which studies with the same text, tokenizer and held-out sets share."""
+    """The name of the source's token store, which studies with the same text, tokenizer and held-out sets share."""
     distinct_share: float = 1.0
     """How much of that store is left if every repeat counts once."""
 
@@ -37,7 +38,7 @@ class SourceRecord(SourceSurvey):
 @record
 class HeldOutRecord:
     id: str
-    """A hash of its text, whatever the tokenizer."""
+    """A hash of the set's text, whatever the tokenizer."""
     documents: int
     bytes: int
 
@@ -70,11 +71,11 @@ class Manifest:
     tokenizer: str
     """`bytes`, `bpe`, a Hub name, or `file`."""
     tokenizer_id: str
-    """A hash of its tokenizer.json."""
+    """A hash of the tokenizer.json."""
     bytes_per_token: float
     sources: tuple[SourceRecord, ...]
     held_out: dict[str, HeldOutRecord]
-    """The first gives `loss`."""
+    """The first held-out set gives a run's `loss`."""
     revisions: dict[str, str]
     """The commit of each Hub data set, by its name and configured revision."""
     settings: dict[str, Any]
@@ -116,13 +117,13 @@ class Inventory:
             found = tokenizer.pretrained(config, self.cache_dir, self.format)
             contents = tokenizer.content_id(found.content.encode())
             return {"kind": "file", "vocab_size": found.size, "contents": contents, "end_token": found.end_token}
-        if config.tokenizer not in ("bytes", "bpe"):
+        if config.tokenizer not in tokenizer.OWN_KINDS:
             return {"kind": config.tokenizer, "vocab_size": config.vocab_size}
         own = {"kind": config.tokenizer, "vocab_size": tokenizer.offline_vocab_size(config, self.cache_dir)}
         return own | ({"sources": self._mix(config.tokenizer_mix())} if config.tokenizer == "bpe" else {})
 
     def settings(self, config: DataConfig) -> dict[str, Any]:
-        """All that decides the tokens and their order, and nothing else: no path, plan or max_epochs."""
+        """Collect all that decides the tokens and their order, and nothing else: no path, plan or max_epochs."""
         sets = config.held_out_sets()
         return {
             "format": self.format,
@@ -137,7 +138,7 @@ class Inventory:
 
 
 def _held_out_bytes(config: DataConfig, source: Source, text_bytes: int) -> float:
-    """About how much of a training source the held-out sets take. Whole documents go, for the excerpts that count."""
+    """Estimate how much of a training source the held-out sets take, as whole documents and not as excerpts."""
     return sum(
         min(5 * (held.bytes or 0) * drawn.weight, (held.max_share or 1) * text_bytes)
         for held in config.held_out_sets().values()
@@ -151,10 +152,7 @@ def manifest_path(settings: dict[str, Any], cache_dir: Path) -> Path:
 
 
 def cached_manifest(settings: dict[str, Any], cache_dir: Path) -> Manifest | None:
-    try:
-        return from_plain(Manifest, json.loads(manifest_path(settings, cache_dir).read_bytes()))
-    except (OSError, ValueError):
-        return None
+    return read_if_sound(manifest_path(settings, cache_dir), lambda content: from_plain(Manifest, json.loads(content)))
 
 
 def _estimate_tokens(config: DataConfig, name: str, source: Source, inventory: Inventory) -> int | None:
@@ -179,7 +177,7 @@ def survey_of(manifest: Manifest) -> Survey:
 
 
 def survey(config: DataConfig, cache_dir: Path, pinned: Manifest | None = None) -> Survey:
-    """What can be known of the data with no network and without writing anything.
+    """Describe the data as far as can be done with no network and without writing anything.
 
     If the config describes the data that is `pinned`, in whatever format, it is that data.
     """

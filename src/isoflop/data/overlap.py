@@ -10,12 +10,12 @@ from isoflop.data.batches import sequences_by_source
 from isoflop.data.manifest import Manifest
 from isoflop.data.shingles import ODD, Hashes, HashSet
 from isoflop.data.store import Tokens, chunk_path, held_out_path, read_header, read_tokens
-from isoflop.files import write_atomic
+from isoflop.files import read_if_sound, write_atomic
 
 FILE = "overlap.json"
 WINDOW_BYTES = 64
 WINDOWS = 4000
-"""Sampled from each set, which gives its share to within a point or two."""
+"""This many windows are sampled from each set, which gives its overlap to within a point or two."""
 BLOCK = 2**15
 
 
@@ -37,7 +37,7 @@ class Overlap:
         return {name: len(self.found[name]) / count for name, count in self.windows.items() if count}
 
 
-class _Roller:
+class _RollingHash:
     """A polynomial hash of every window, from one running sum."""
 
     def __init__(self, window: int) -> None:
@@ -47,7 +47,7 @@ class _Roller:
         )
 
     def __call__(self, tokens: Tokens, first: int) -> Hashes:
-        """Of the windows that start in the block at `first`."""
+        """Hash every window that starts in the block at `first`."""
         block = tokens[first : first + BLOCK + self.window - 1]
         sums = np.zeros(len(block) + 1, np.uint64)
         np.cumsum(block * self.powers[: len(block)], out=sums[1:])
@@ -56,34 +56,30 @@ class _Roller:
         return hashes
 
 
-def _sample(tokens: Tokens, roller: _Roller) -> Hashes:
-    starts = np.linspace(
-        0, len(tokens) - roller.window, max(0, min(WINDOWS, len(tokens) - roller.window + 1)), dtype=int
-    )
+def _sample(tokens: Tokens, hasher: _RollingHash) -> Hashes:
+    last = len(tokens) - hasher.window
+    starts = np.linspace(0, last, max(0, min(WINDOWS, last + 1)), dtype=int)
     blocks = range(0, len(tokens), BLOCK)
     return np.concatenate(
-        [roller(tokens, first)[starts[starts // BLOCK == first // BLOCK] - first] for first in blocks]
+        [hasher(tokens, first)[starts[starts // BLOCK == first // BLOCK] - first] for first in blocks]
     )
 
 
 def read_overlap(study: Path) -> Overlap | None:
-    try:
-        return from_plain(Overlap, json.loads((study / FILE).read_bytes()))
-    except (OSError, ValueError):
-        return None
+    return read_if_sound(study / FILE, lambda content: from_plain(Overlap, json.loads(content)))
 
 
 def measure_overlap(
     manifest: Manifest, cache_dir: Path, tokens: int, seq_len: int, known: Overlap | None = None
 ) -> Overlap:
-    """In the prepared chunks that a run of `tokens` tokens reads from, and in those of `known`."""
+    """Search the chunks that a run of `tokens` tokens reads for held-out text, adding to what is `known`."""
     width = manifest.bytes_per_stored_token
     sets = {
         name: read_tokens(read_header(held_out_path(manifest, cache_dir, name)), width) for name in manifest.held_out
     }
     per_byte = sum(map(len, sets.values())) / sum(held.bytes for held in manifest.held_out.values())
-    roller = _Roller(max(2, round(WINDOW_BYTES * per_byte)))
-    samples = {name: _sample(held, roller) for name, held in sets.items()}
+    hasher = _RollingHash(max(2, round(WINDOW_BYTES * per_byte)))
+    samples = {name: _sample(held, hasher) for name, held in sets.items()}
     wanted = HashSet(np.concatenate(list(samples.values())))
     seen, chunks = np.zeros(len(wanted.sorted), bool), {}
     for source, sequences in zip(manifest.sources, sequences_by_source(manifest, -(-tokens // seq_len)), strict=True):
@@ -93,7 +89,7 @@ def measure_overlap(
             if index == len(searched):
                 searched.append(len(content := read_tokens(chunk, width)))
                 for first in range(0, len(content), BLOCK):
-                    seen[wanted.find(roller(content, first))[1]] = True
+                    seen[wanted.find(hasher(content, first))[1]] = True
             index, sequences = index + 1, 0 if chunk.is_last else sequences - chunk.windows(seq_len)
         chunks[source.name] = tuple(searched)
     found = {
@@ -101,7 +97,7 @@ def measure_overlap(
         for name, sample in samples.items()
     }
     return Overlap(
-        window=roller.window,
+        window=hasher.window,
         windows={name: len(sample) for name, sample in samples.items()},
         found={name: tuple(sorted(numbers)) for name, numbers in found.items()},
         chunks=chunks,

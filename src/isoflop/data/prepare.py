@@ -15,27 +15,16 @@ from pathlib import Path
 
 from isoflop.config.data import DataConfig
 from isoflop.counts import format_count
-from isoflop.data import corpus as corpora
+from isoflop.data import shards, store
 from isoflop.data.batches import sequences_by_source, unique_by_source
-from isoflop.data.corpus import HubCorpus, Shard
 from isoflop.data.manifest import Manifest, SourceRecord
-from isoflop.data.materials import (
-    Materials,
-    has_tokenizer,
-    keep_tokenizer,
-    make_manifests,
-    opened,
-    restore_tokenizer,
-    tokenizer_path,
-)
+from isoflop.data.pipeline import Pipeline
 from isoflop.data.progress import progress
-from isoflop.data.sharing import share
-from isoflop.data.store import Chunk, chunk_path, held_out_path, intact, write_chunk
+from isoflop.data.shards import HubCorpus, Shard
+from isoflop.data.store import Chunk, chunk_path, held_out_path, verified_chunk
 from isoflop.data.tokenizer import Encoder
 from isoflop.errors import UserError
 from isoflop.files import nearest_existing
-
-__all__ = ["NoRoom", "download", "make_manifests", "prepare", "restore_tokenizer", "share", "tokenizer_path"]
 
 SHARDS_IN_FLIGHT = 3
 """The tokenizer spreads one batch over every core. The other shards keep it fed while Python handles this one."""
@@ -49,95 +38,99 @@ class NoRoom(UserError):
 
 
 @dataclass(frozen=True)
-class _Need:
+class _Demand:
+    """What one run asks of one source, in sequences."""
+
     source: SourceRecord
     read: int
     """The distinct sequences that the run reads, if the source has that many."""
-    least: int
-    """The fewest that it may have."""
+    minimum: int
+    """The fewest sequences that the source may have."""
     remedy: str
 
     @property
     def counted_share(self) -> float:
-        """Of a stream of unknown size, only tokenizing it can show that it has enough beside its repeats."""
+        """The share of stored tokens that count as distinct, for a stream whose size only tokenizing can show."""
         return self.source.distinct_share if self.source.tokens is None else 1
 
     @property
     def stored(self) -> int:
-        return max(self.read, math.ceil(self.least / self.counted_share))
+        return max(self.read, math.ceil(self.minimum / self.counted_share))
 
 
-class _Preparer(Materials):
+class _Preparer(Pipeline):
     def __init__(self, manifest: Manifest, config: DataConfig, cache_dir: Path, seq_len: int) -> None:
         super().__init__(config, Path(cache_dir), manifest.settings, manifest)
         self.manifest, self.seq_len, self.width = manifest, seq_len, manifest.bytes_per_stored_token
         self.verified: dict[Path, Chunk | None] = {}
 
-    def needs(self, tokens: float, unique_tokens: int | None) -> Iterator[_Need]:
+    def demands(self, tokens: float, unique_tokens: int | None) -> Iterator[_Demand]:
         counts = sequences_by_source(self.manifest, math.ceil(tokens / self.seq_len))
         uniques = unique_by_source(self.manifest, self.seq_len, unique_tokens)
         for source, count, unique in zip(self.manifest.sources, counts, uniques, strict=True):
             if unique is None:
                 remedy = "Lower the budgets, add text, or allow repeats with a higher data.max_epochs"
-                yield _Need(source, count, math.ceil(count / self.config.max_epochs), remedy)
+                yield _Demand(source, count, math.ceil(count / self.config.max_epochs), remedy)
             else:
-                yield _Need(source, min(count, unique), min(count, unique), "Ask for fewer unique tokens, or add text")
+                count = min(count, unique)
+                yield _Demand(source, count, count, "Ask for fewer unique tokens, or add text")
 
     @cached_property
     def encoder(self) -> Encoder:
-        if not has_tokenizer(self.manifest, self.cache_dir):
-            keep_tokenizer(self.manifest, self.cache_dir, self.vocabulary().content.encode(), "The tokenizer made here")
-        content = tokenizer_path(self.manifest, self.cache_dir).read_text(encoding="utf-8")
+        if not store.has_tokenizer(self.manifest, self.cache_dir):
+            rebuilt = self.vocabulary().content.encode()
+            store.save_tokenizer(self.manifest, self.cache_dir, rebuilt, "The tokenizer that data.tokenizer now gives")
+        content = store.tokenizer_path(self.manifest, self.cache_dir).read_text(encoding="utf-8")
         return Encoder(self.manifest.tokenizer, content, self.manifest.end_token)
 
     def chunk(self, source: SourceRecord, index: int) -> Chunk | None:
         if (path := chunk_path(source, self.cache_dir, index)) not in self.verified:
-            self.verified[path] = intact(path, self.width)
+            self.verified[path] = verified_chunk(path, self.width)
         return self.verified[path]
 
-    def missing(self, need: _Need, margin: float = 1) -> list[int]:
-        """The chunks to make next, going by the estimated size of each. Empty only if the store has all it can give."""
+    def missing(self, demand: _Demand, margin: float = 1) -> list[int]:
+        """List the chunks to make next, by the estimated size of each. Empty only if the store has all it can give."""
         missing, index, sequences = [], 0, 0.0
-        size = corpora.SHARD_BYTES / need.source.bytes_per_token / self.seq_len / margin
-        while sequences < need.stored:
-            if chunk := self.chunk(need.source, index):
+        size = shards.SHARD_BYTES / demand.source.bytes_per_token / self.seq_len / margin
+        while sequences < demand.stored:
+            if chunk := self.chunk(demand.source, index):
                 sequences += chunk.windows(self.seq_len)
                 if chunk.is_last:
                     break
             else:
                 missing.append(index)
                 sequences += size
-                if index + 1 == self.training[need.source.name].shard_count():
+                if index + 1 == self.training[demand.source.name].shard_count():
                     break
             index += 1
         return missing
 
-    def check_size(self, need: _Need, has: float, about: str = "") -> None:
-        if has < need.least * self.seq_len:
-            share = need.source.distinct_share
+    def check_size(self, demand: _Demand, has: float, about: str = "") -> None:
+        if has < demand.minimum * self.seq_len:
+            share = demand.source.distinct_share
             repeats = f" once its repeats, {1 - share:.0%} of it, are left out" * (share < 1)
             raise UserError(
-                f"The plan reads {format_count(need.read * self.seq_len, 4)} tokens of {need.source.name}, which has "
-                f"{about}{format_count(has, 4)} to train on{repeats} "
-                f"(data.max_epochs is {self.config.max_epochs:g}). {need.remedy}."
+                f"The plan reads {format_count(demand.read * self.seq_len, 4)} tokens of {demand.source.name}, "
+                f"which has {about}{format_count(has, 4)} to train on{repeats} "
+                f"(data.max_epochs is {self.config.max_epochs:g}). {demand.remedy}."
             )
 
-    def check_room(self, needs: list[_Need]) -> None:
+    def check_disk(self, demands: list[_Demand]) -> None:
         """Refuses at once what cannot work, rather than after hours of downloading and tokenizing."""
         size = 0.0
         disk = shutil.disk_usage(nearest_existing(self.cache_dir))
-        for need in needs:
+        for demand in demands:
             # Counting tokens cannot tell which are repeats, so for those the estimate decides.
-            margin = 1.5 if need.source.distinct_share == 1 else 1
-            if need.source.tokens and need.least * self.seq_len > margin * need.source.tokens:
-                self.check_size(need, need.source.tokens, "about ")
-            if need.least * self.seq_len * self.width > disk.total:  # not worth counting its chunks
-                size += need.least * self.seq_len * self.width
-            elif missing := self.missing(need):
-                corpus = self.training[need.source.name]
-                text = min(len(missing) * corpora.SHARD_BYTES, corpus.text_bytes() or math.inf)
+            margin = 1.5 if demand.source.distinct_share == 1 else 1
+            if demand.source.tokens and demand.minimum * self.seq_len > margin * demand.source.tokens:
+                self.check_size(demand, demand.source.tokens, "about ")
+            if demand.minimum * self.seq_len * self.width > disk.total:  # not worth counting its chunks
+                size += demand.minimum * self.seq_len * self.width
+            elif missing := self.missing(demand):
+                corpus = self.training[demand.source.name]
+                text = min(len(missing) * shards.SHARD_BYTES, corpus.text_bytes() or math.inf)
                 copies = 2 if isinstance(corpus, HubCorpus) else 1  # as downloaded, and as shards
-                size += text / need.source.bytes_per_token * self.width
+                size += text / demand.source.bytes_per_token * self.width
                 size += 0 if corpus.path(missing[-1]).exists() else text * COMPRESSED_SHARE * copies
         if size > disk.free:
             raise NoRoom(
@@ -146,13 +139,13 @@ class _Preparer(Materials):
             )
 
     def _tokenize(self, source: SourceRecord, indices: list[int]) -> None:
-        corpus, encoder, without_held_out = self.training[source.name], self.encoder, self.without_held_out
+        corpus, encoder, decontaminate = self.training[source.name], self.encoder, self.decontaminate
         corpus.fetch(indices)
 
-        def make(index: int, shard: Shard) -> None:
+        def tokenize_shard(index: int, shard: Shard) -> None:
             path = chunk_path(source, self.cache_dir, index)
-            tokens = encoder.encode(without_held_out(shard.documents), self.width)
-            self.verified[path] = write_chunk(path, tokens, shard.is_last)
+            tokens = encoder.encode(decontaminate(shard.documents), self.width)
+            self.verified[path] = store.write_chunk(path, tokens, shard.is_last)
 
         indices = [index for index in indices if index < (corpus.shard_count() or math.inf)]
         running: deque[Future[None]] = deque()
@@ -162,11 +155,11 @@ class _Preparer(Materials):
         ):
             for index in indices:
                 # Another process may have got there first.
-                if chunk := intact(chunk_path(source, self.cache_dir, index), self.width):
+                if chunk := verified_chunk(chunk_path(source, self.cache_dir, index), self.width):
                     self.verified[chunk.path] = chunk
                     advance(1)
                     continue
-                running.append(pool.submit(make, index, corpus.shard(index)))
+                running.append(pool.submit(tokenize_shard, index, corpus.shard(index)))
                 if len(running) == SHARDS_IN_FLIGHT:
                     running.popleft().result()
                     advance(1)
@@ -174,17 +167,17 @@ class _Preparer(Materials):
                 future.result()
                 advance(1)
 
-    def fill(self, need: _Need) -> None:
-        while indices := self.missing(need):
-            self._tokenize(need.source, indices)
+    def fill(self, demand: _Demand) -> None:
+        while indices := self.missing(demand):
+            self._tokenize(demand.source, indices)
         index = sequences = 0
-        while sequences < need.stored and (chunk := self.chunk(need.source, index)):
+        while sequences < demand.stored and (chunk := self.chunk(demand.source, index)):
             index, sequences = index + 1, sequences + chunk.windows(self.seq_len)
-        self.check_size(need, sequences * self.seq_len * need.counted_share)
+        self.check_size(demand, sequences * self.seq_len * demand.counted_share)
 
     def missing_held_out(self) -> list[str]:
         paths = {name: held_out_path(self.manifest, self.cache_dir, name) for name in self.manifest.held_out}
-        return [name for name, path in paths.items() if not intact(path, self.width)]
+        return [name for name, path in paths.items() if not verified_chunk(path, self.width)]
 
 
 def prepare(
@@ -200,14 +193,14 @@ def prepare(
 
     When it does, neither the corpus nor the network is touched.
     """
-    with opened(_Preparer(manifest, config, cache_dir, seq_len)) as preparer:
-        needs = list(preparer.needs(tokens, unique_tokens))
-        preparer.check_room(needs)
+    with _Preparer(manifest, config, cache_dir, seq_len).opened() as preparer:
+        demands = list(preparer.demands(tokens, unique_tokens))
+        preparer.check_disk(demands)
         for name in preparer.missing_held_out():
             encoded = preparer.encoder.encode(preparer.held_out[name].excerpts, preparer.width)
-            write_chunk(held_out_path(manifest, cache_dir, name), encoded, is_last=True)
-        for need in needs:
-            preparer.fill(need)
+            store.write_chunk(held_out_path(manifest, cache_dir, name), encoded, is_last=True)
+        for demand in demands:
+            preparer.fill(demand)
 
 
 def download(
@@ -219,13 +212,13 @@ def download(
     seq_len: int,
     unique_tokens: int | None = None,
 ) -> None:
-    """The part of `prepare` that needs the network, after which `prepare` with the same arguments needs none."""
-    with opened(_Preparer(manifest, config, cache_dir, seq_len)) as preparer:
-        needs = list(preparer.needs(tokens, unique_tokens))
-        preparer.check_room(needs)
-        if preparer.missing_held_out() or any(map(preparer.missing, needs)):
+    """Do the part of `prepare` that needs the network, after which `prepare` with the same arguments needs none."""
+    with _Preparer(manifest, config, cache_dir, seq_len).opened() as preparer:
+        demands = list(preparer.demands(tokens, unique_tokens))
+        preparer.check_disk(demands)
+        if preparer.missing_held_out() or any(map(preparer.missing, demands)):
             _ = preparer.held_out, preparer.encoder  # either may come from the Hub
-        for need in needs:
-            if preparer.missing(need) and isinstance(corpus := preparer.training[need.source.name], HubCorpus):
-                indices = preparer.missing(need, DOWNLOAD_MARGIN)
+        for demand in demands:
+            if preparer.missing(demand) and isinstance(corpus := preparer.training[demand.source.name], HubCorpus):
+                indices = preparer.missing(demand, DOWNLOAD_MARGIN)
                 corpus.fetch([*indices, indices[-1] + 1], verify=True)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def _union(named: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """Each distinct value once, under its first name, which is numbered if another value has taken it."""
+    """Keep each distinct value once, under its first name, which is numbered if another value has taken it."""
     union: dict[str, T] = {}
     for name, value in named:
         if value not in union.values():
@@ -31,7 +31,7 @@ def _tokenizer_mix(configs: Sequence[DataConfig]) -> dict[str, Source]:
 
 
 def share(configs: Sequence[DataConfig]) -> list[DataConfig]:
-    """The same configs with the union of their held-out sets, in one order, and the first one's tokenizer.
+    """Give the configs the union of their held-out sets, in one order, and the first one's tokenizer.
 
     Where one corpus appears with several tokenizers, they are what is being compared, and each config keeps its own.
     """

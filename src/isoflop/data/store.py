@@ -1,4 +1,7 @@
-"""Token chunks on disk. A chunk is written once, whole, and carries a checksum of its place and its contents."""
+"""The token store: chunks of tokens in the cache, and the tokenizer that made them.
+
+A chunk is written once, whole, and carries a checksum of its place and its contents.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -10,12 +13,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from isoflop.data.manifest import Manifest, SourceRecord
+from isoflop.data.tokenizer import content_id
 from isoflop.errors import UserError
 from isoflop.files import digest, write_atomic
 
 Tokens = NDArray[np.unsignedinteger[Any]]
 HEADER = struct.Struct("<QQII")
-"""A checksum of the rest of the header and one of the tokens; the number of tokens; whether no chunk follows."""
+"""A header holds its own checksum, the tokens' checksum, the number of tokens, and whether the chunk is the last."""
 
 
 class DamagedStore(UserError):
@@ -37,7 +41,7 @@ class Chunk:
     checksum: int
 
     def windows(self, seq_len: int) -> int:
-        """How many sequences it gives. Neighbours overlap by the one token that is only a target."""
+        """Count the chunk's sequences. Neighbours overlap by the one token that is only a target."""
         return max(0, self.tokens - 1) // seq_len
 
 
@@ -77,7 +81,7 @@ def read_header(path: Path) -> Chunk:
 
 
 def read_tokens(chunk: Chunk, width: int) -> Tokens:
-    """Memory-mapped, once they have passed their checksum."""
+    """Memory-map a chunk's tokens, after checking their checksum."""
     try:
         content = np.asarray(np.memmap(chunk.path, mode="r"))[HEADER.size :]
     except (FileNotFoundError, ValueError):
@@ -87,9 +91,38 @@ def read_tokens(chunk: Chunk, width: int) -> Tokens:
     return content.view(f"<u{width}")
 
 
-def intact(path: Path, width: int) -> Chunk | None:
+def verified_chunk(path: Path, width: int) -> Chunk | None:
     try:
         read_tokens(chunk := read_header(path), width)
     except DamagedStore:
         return None
     return chunk
+
+
+def tokenizer_file(tokenizer_id: str, cache_dir: Path) -> Path:
+    return Path(cache_dir, "tokenizers", tokenizer_id, "tokenizer.json")
+
+
+def has_tokenizer(manifest: Manifest, cache_dir: Path) -> bool:
+    path = tokenizer_file(manifest.tokenizer_id, cache_dir)
+    return path.exists() and content_id(path.read_bytes()) == manifest.tokenizer_id
+
+
+def tokenizer_path(manifest: Manifest, cache_dir: Path) -> Path:
+    """Return the cache's undamaged tokenizer.json, for `transformers.PreTrainedTokenizerFast(tokenizer_file=...)`."""
+    path = tokenizer_file(manifest.tokenizer_id, cache_dir)
+    if not has_tokenizer(manifest, cache_dir):
+        raise DamagedStore(path)
+    return path
+
+
+def save_tokenizer(manifest: Manifest, cache_dir: Path, content: bytes, origin: str) -> None:
+    if content_id(content) != manifest.tokenizer_id:
+        raise UserError(f"{origin} is not the tokenizer that this study was made with. Bring back its tokenizer.json.")
+    write_atomic(tokenizer_file(manifest.tokenizer_id, cache_dir), content)
+
+
+def restore_tokenizer(manifest: Manifest, cache_dir: Path, path: Path) -> None:
+    """Puts a study's own copy of its tokenizer into a cache that lacks it."""
+    if not has_tokenizer(manifest, cache_dir):
+        save_tokenizer(manifest, cache_dir, path.read_bytes() if path.exists() else b"", str(path))

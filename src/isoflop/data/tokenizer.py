@@ -1,4 +1,4 @@
-"""The three kinds of tokenizer, each kept in the cache as a tokenizer.json that is named by its hash."""
+"""Makes a bytes, BPE or pretrained tokenizer, and encodes documents with it."""
 
 import hashlib
 import json
@@ -17,13 +17,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from isoflop.config.data import BPE_VOCAB_SIZE, BYTES_VOCAB_SIZE, DataConfig
 from isoflop.data import format1
-from isoflop.data.remote import reaching
-from isoflop.data.shingles import batches
+from isoflop.data.readers.documents import batch_by_bytes
+from isoflop.data.sources.downloads import hub_errors
 from isoflop.errors import UserError
 from isoflop.files import digest, write_atomic
 
 END = "<|endoftext|>"
-USUAL_ENDS = (END, "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "<EOS_TOKEN>", "</s>", "[SEP]")
+END_TOKENS = (END, "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "<EOS_TOKEN>", "</s>", "[SEP]")
 CHAT_MARKER = re.compile(r"im_end|turn|\|(eot|eom|end\||user|assistant)", re.IGNORECASE)
 """A chat model names the end of a turn as its `eos_token`."""
 OWN_KINDS = ("bytes", "bpe")
@@ -38,7 +38,7 @@ PROBE = b"Capitals,  two spaces\n\n\tand {code: <b>\\}\n    caf\xc3\xa9 \xe4\xb8
 @dataclass(frozen=True)
 class Vocabulary:
     content: str
-    """The text of its tokenizer.json."""
+    """The text of the tokenizer.json."""
     end_token: int
     size: int
 
@@ -73,7 +73,7 @@ def bytes_vocabulary() -> Vocabulary:
 
 
 def train_bpe(sample: list[bytes], size: int) -> Vocabulary:
-    """A sample with too few distinct words leaves the last ids unused."""
+    """Train a byte-level BPE. A sample with too few distinct words leaves the last ids unused."""
     tokenizer = _byte_level(models.BPE(), use_regex=True)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
@@ -84,10 +84,10 @@ def train_bpe(sample: list[bytes], size: int) -> Vocabulary:
 
 
 def _ends(named: str | None, format: int) -> Sequence[str]:
-    """What may end a document, best first."""
+    """List the tokens that may end a document, best first."""
     if format == 1:
-        return named or END, *format1.USUAL_ENDS
-    return (named, *USUAL_ENDS) if named and not CHAT_MARKER.search(named) else USUAL_ENDS
+        return named or END, *format1.END_TOKENS
+    return (named, *END_TOKENS) if named and not CHAT_MARKER.search(named) else END_TOKENS
 
 
 def _read(path: Path, size: int | None, format: int) -> Vocabulary:
@@ -117,11 +117,11 @@ def _downloaded(name: str, cache_dir: Path) -> Path:
 
 
 def _download(name: str, folder: Path) -> None:
-    """The model's own files. AutoTokenizer rebuilds parts of a tokenizer, and can then give other ids."""
+    """Download a model's own tokenizer files. AutoTokenizer rebuilds parts of one, and can then give other ids."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
-    with reaching(f"the tokenizer {name}"), tempfile.TemporaryDirectory() as scratch:
+    with hub_errors(f"the tokenizer {name}"), tempfile.TemporaryDirectory() as scratch:
         try:
             hf_hub_download(name, "tokenizer.json", local_dir=scratch)
         except EntryNotFoundError:  # an older model has only the files that it is converted from
@@ -137,7 +137,7 @@ def _download(name: str, folder: Path) -> None:
 
 
 def pretrained(config: DataConfig, cache_dir: Path, format: int = 2) -> Vocabulary:
-    """Downloads it if it is on the Hub and not yet in the cache."""
+    """Load a tokenizer from a file or the Hub, downloading it if the cache lacks it."""
     folder = config.tokenizer_file or _downloaded(config.tokenizer, cache_dir)
     if not config.tokenizer_file and not (folder / "tokenizer.json").exists():
         _download(config.tokenizer, folder)
@@ -145,7 +145,7 @@ def pretrained(config: DataConfig, cache_dir: Path, format: int = 2) -> Vocabula
 
 
 def offline_vocab_size(config: DataConfig, cache_dir: Path) -> int | None:
-    """None if only a download can tell."""
+    """Return the vocabulary's size, or None if only a download can tell."""
     if config.tokenizer in OWN_KINDS:
         return BYTES_VOCAB_SIZE if config.tokenizer == "bytes" else config.vocab_size or BPE_VOCAB_SIZE
     if config.tokenizer_file or (_downloaded(config.tokenizer, cache_dir) / "tokenizer.json").exists():
@@ -161,29 +161,28 @@ class Encoder:
             self.tokenizer.encode_special_tokens = True  # a document that spells the end token does not end there
 
     def encode(self, documents: list[bytes], width: int = 4) -> NDArray[np.uint16 | np.uint32]:
-        """With the end token before each document and after the last."""
+        """Encode documents, with the end token before each and after the last."""
         dtype = f"<u{width}"
         if self.tokenizer is None:
             tokens = np.frombuffer(b"\xff".join([b"", *documents, b""]), dtype=np.uint8).astype(dtype)
             tokens[tokens == 0xFF] = self.end_token  # no UTF-8 text holds this byte
             return tokens
         parts = [np.array([self.end_token], dtype=dtype)]
-        for batch in batches(documents, BATCH_BYTES):
+        for batch in batch_by_bytes(documents, BATCH_BYTES):
             encodings = self.tokenizer.encode_batch_fast([text.decode() for text in batch], add_special_tokens=False)
             ids = chain.from_iterable(chain(encoding.ids, (self.end_token,)) for encoding in encodings)
             parts.append(np.fromiter(ids, dtype=dtype, count=sum(map(len, encodings)) + len(batch)))
         return np.concatenate(parts)
 
     def is_lossless(self, documents: Sequence[bytes] = (PROBE,)) -> bool:
-        """Whether the tokens spell the text. If not, their loss is that of an easier text than the bytes count."""
+        """Check that the tokens decode to the text. If not, their loss is on an easier text than the bytes count."""
         if self.tokenizer is None:
             return True
         is_byte_level = "ByteLevel" in str(self.tokenizer.pre_tokenizer)
         decoder = self.tokenizer.decoder or (decoders.ByteLevel() if is_byte_level else decoders.Fuse())
         texts, lost = [document.decode() for document in documents], 0
-        for text, encoding in zip(
-            texts, self.tokenizer.encode_batch_fast(texts, add_special_tokens=False), strict=True
-        ):
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        for text, encoding in zip(texts, encodings, strict=True):
             back = decoder.decode([self.tokenizer.id_to_token(token) or "" for token in encoding.ids])
             if back != text:
                 had, has = (Counter(re.findall(r"\S+|\s+", each.strip())) for each in (text, back))

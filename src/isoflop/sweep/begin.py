@@ -8,7 +8,8 @@ from pathlib import Path
 
 from isoflop.config.schema import Config
 from isoflop.data.manifest import Manifest, Survey, survey_of
-from isoflop.data.prepare import make_manifests, restore_tokenizer, tokenizer_path
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.store import restore_tokenizer, tokenizer_path
 from isoflop.errors import UserError
 from isoflop.files import check_hard_links, nearest_existing
 from isoflop.launch.devices import card_name, local_devices

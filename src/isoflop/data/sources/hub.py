@@ -1,4 +1,4 @@
-"""A Hub data set's files at one commit, and their documents in an order that mixes them."""
+"""Lists a Hub data set's files at one commit, and streams their documents in an order that mixes them."""
 
 import io
 import json
@@ -11,26 +11,28 @@ from pathlib import Path, PurePath
 from typing import IO, Any, cast
 
 from isoflop.config.data import Source
-from isoflop.data import rows
-from isoflop.data.documents import cut_long, parse, reading, suffix_format
-from isoflop.data.lanes import Piece, interleave, plan_lanes, shuffled
-from isoflop.data.remote import Downloads, RemoteFile, reaching
-from isoflop.data.rows import Block
-from isoflop.data.texts import read_bytes, write_texts
+from isoflop.data.readers import tabular
+from isoflop.data.readers.documents import parse, read_errors, split_long, suffix_format
+from isoflop.data.readers.tabular import Block
+from isoflop.data.sources.downloads import Downloads, RemoteFile, hub_errors
+from isoflop.data.sources.interleave import Piece, assign_cursors, interleave, shuffled
+from isoflop.data.text_cache import read_bytes, write_texts
 from isoflop.errors import UserError
 from isoflop.files import digest, publish
+from isoflop.text import listing
 
-LANES = 32
+CURSORS = 32
 """About how many places in the data set are read side by side."""
 CONNECTIONS = 8
 REQUEST_BYTES = 64_000, 4_000_000
-"""The least and the most. Every lane holds one request, so those of a small data set are small."""
-REQUESTS_A_LANE = 64
+"""These bound a request's size. Every cursor holds one request, so those of a small data set are small."""
+REQUESTS_PER_CURSOR = 64
 KINDS = {"parquet": "parquet", "arrow": "arrow", "json": "jsonl", "csv": "csv", "text": "lines"}
-"""The builders of `datasets` whose files are read here. It parses every column, keeps nothing that it has downloaded,
-and prefetches each open Parquet file whole, in threads that outlive the iterator and abort Python at exit."""
+"""The files of these `datasets` builders are read directly. That library parses every column, keeps no download,
+and prefetches each open Parquet file whole, in threads that outlive the iterator and abort Python at exit.
+"""
 OPTIONS = {"field": None, "sample_by": "line", "encoding": "utf-8", "names": None, "column_names": None, "quoting": 0}
-"""Unless the data set's card changes one of these."""
+"""A data set whose card changes any of these builder options is left for `datasets` to read."""
 
 
 def revision_key(source: Source) -> str:
@@ -38,19 +40,19 @@ def revision_key(source: Source) -> str:
 
 
 def resolve_revision(source: Source, cache_dir: Path) -> str:
-    """The commit that this cache first saw, so that the studies which share it share their text too."""
+    """Return the commit that this cache first saw, so that the studies which share it share their text too."""
     from huggingface_hub import HfApi
 
     path = cache_dir / "revisions" / digest(revision_key(source))
     if not path.exists():
-        with reaching(f"the data set {source.hub}"):
+        with hub_errors(f"the data set {source.hub}"):
             commit = HfApi().dataset_info(str(source.hub), revision=source.revision, timeout=60).sha
         publish(path, str(commit))
     return path.read_text()
 
 
-class DataSet:
-    """One split."""
+class HubDataset:
+    """One split of a data set, at one commit."""
 
     def __init__(self, source: Source, commit: str, cache_dir: Path) -> None:
         self.source, self.commit, self.cache_dir = source, commit, cache_dir
@@ -74,7 +76,7 @@ class DataSet:
                 f"{self.title} {problem}. It has {subsets[1]}; name one with +data.sources.NAME.subset=..."
             ) from None
         if source.split not in (splits := builder.config.data_files):
-            raise UserError(f"{self.title} has no split {source.split!r}. It has {', '.join(map(str, splits))}.")
+            raise UserError(f"{self.title} has no split {source.split!r}. It has {listing(map(str, splits), 40)}.")
         return builder
 
     @property
@@ -93,8 +95,8 @@ class DataSet:
         return KINDS.get(self.builder.name) if is_plain else None, list(zip(names, sizes, strict=True))
 
     @cached_property
-    def listing(self) -> tuple[str | None, list[tuple[str, int]]]:
-        """The kind of its files, if they are read here, and each one's name and size."""
+    def contents(self) -> tuple[str | None, list[tuple[str, int]]]:
+        """The files' format (None if `datasets` must read them), and each file's name and size."""
         path = self.downloads.folder / f"{digest([self.source.subset, self.source.split])}.zst"
         if not (stored := read_bytes(path)):
             write_texts(path, [stored := json.dumps(self._list()).encode()])
@@ -103,51 +105,51 @@ class DataSet:
 
     @cached_property
     def _size(self) -> int:
-        return sum(size for _, size in self.listing[1])
+        return sum(size for _, size in self.contents[1])
 
     @cached_property
     def streamed(self) -> Any:
         return self.builder.as_streaming_dataset(self.source.split)
 
     def shard_documents(self, index: int) -> Iterator[list[bytes]]:
-        """Of one file, as `datasets` reads it."""
-        for batch in self.streamed.shard(self.streamed.num_shards, index).iter(rows.ROWS_AT_A_TIME):
-            name = rows.top_column(self.column, batch, self.title)
-            yield rows.column_documents(batch[name], name, self.column, self.title)
+        """Yield the documents of one file, as `datasets` reads it."""
+        for batch in self.streamed.shard(self.streamed.num_shards, index).iter(tabular.ROWS_AT_A_TIME):
+            name = tabular.top_column(self.column, batch, self.title)
+            yield tabular.column_documents(batch[name], name, self.column, self.title)
 
     def read(self, piece: Piece) -> Iterator[Block]:
-        kind, files = self.listing
+        kind, files = self.contents
         name, size = files[piece.file]
         if kind is None:
             text = 0
             for documents in self.shard_documents(piece.file):
                 text += sum(map(len, documents))
-                yield documents, text / size  # the best guess, as it does not say how far it is
+                yield documents, text / size  # the best guess, as `datasets` does not say how far it is
             return
         least, most = REQUEST_BYTES
-        request = min(most, max(least, self._size // (LANES * REQUESTS_A_LANE)))
+        request = min(most, max(least, self._size // (CURSORS * REQUESTS_PER_CURSOR)))
         raw, where = RemoteFile(self.downloads, name, size), f"{self.title} ({name})"
         named, compression = suffix_format(PurePath(name))
-        with reading(where, form := ("tsv" if named == "tsv" else kind, compression)):
+        with read_errors(where, form := ("tsv" if named == "tsv" else kind, compression)):
             if kind != "parquet":
                 # A row without text is a null to `datasets`, and the user cannot repair it.
                 yield from parse(io.BufferedReader(raw, request), size, form, self.column, where, sparse=True)
                 return
-            count = (file := rows.open_parquet(cast(IO[bytes], raw), request)).num_row_groups
+            count = (file := tabular.open_parquet(cast(IO[bytes], raw), request)).num_row_groups
             own = range(count * piece.part // piece.parts, count * (piece.part + 1) // piece.parts)
             groups = [own[index] for index in shuffled(len(own), piece.file * piece.parts + piece.part)]
-            yield from rows.parquet_documents(file, groups, self.column, where)
+            yield from tabular.parquet_documents(file, groups, self.column, where)
 
 
 def stream_documents(source: Source, commit: str, cache_dir: Path) -> Generator[list[bytes], None, None]:
-    data = DataSet(source, commit, cache_dir)
-    with reaching(f"the data set {source.hub}"), ThreadPoolExecutor(CONNECTIONS) as pool:
+    data = HubDataset(source, commit, cache_dir)
+    with hub_errors(f"the data set {source.hub}"), ThreadPoolExecutor(CONNECTIONS) as pool:
         try:
-            kind, files = data.listing
-            lanes = plan_lanes([size for _, size in files], LANES, can_split=kind == "parquet")
-            documents = interleave(lanes, data.read, pool)
-            while some := list(islice(documents, rows.ROWS_AT_A_TIME)):
-                yield cut_long(some)
+            kind, files = data.contents
+            cursors = assign_cursors([size for _, size in files], CURSORS, can_split=kind == "parquet")
+            documents = interleave(cursors, data.read, pool)
+            while some := list(islice(documents, tabular.ROWS_AT_A_TIME)):
+                yield split_long(some)
         finally:
             data.downloads.closed.set()
             pool.shutdown(cancel_futures=True)

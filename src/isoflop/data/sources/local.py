@@ -1,4 +1,4 @@
-"""A source on this machine: which files it has, what they hash to, and their documents."""
+"""Lists, hashes and reads the files of a source on this machine."""
 
 import functools
 import glob
@@ -13,14 +13,15 @@ from typing import Any
 import xxhash
 
 from isoflop.config.data import Source
-from isoflop.data import installed
-from isoflop.data.documents import BLOCK, cut_long, file_format, read_documents, suffix_format
-from isoflop.data.shingles import Repeats
+from isoflop.data.readers.documents import BLOCK, file_format, read_documents, split_long, suffix_format
+from isoflop.data.shingles import DistinctCounter
+from isoflop.data.sources import installed
 from isoflop.errors import UserError
-from isoflop.files import digest, nearest_existing, write_atomic
+from isoflop.files import digest, nearest_existing, read_if_sound, write_atomic
+from isoflop.text import listing
 
-NOT_CORPUS = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
-BESIDE_TABLES = {"README.md", "README", "LICENSE", "dataset_info.json", "dataset_dict.json", "state.json"}
+IGNORED_NAMES = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
+DATASET_METADATA = {"README.md", "README", "LICENSE", "dataset_info.json", "dataset_dict.json", "state.json"}
 OUTPUT_FOLDERS = ("study.json", "tokenizers"), ("compare.json", "compare.png")
 SAMPLE_BYTES = 4_000_000
 WHOLE_BYTES = 200_000_000
@@ -33,7 +34,7 @@ Stamp = tuple[int, int, int]
 class File:
     path: Path
     stamp: Stamp
-    content: str
+    content_hash: str
 
     @property
     def size(self) -> int:
@@ -63,17 +64,17 @@ def _settled_hash(path: Path, stamp: Stamp) -> str:
     return _hash(path)
 
 
-def _fail(error: OSError) -> None:
+def _raise(error: OSError) -> None:
     raise error
 
 
-def _is_bookkeeping(path: Path) -> bool:
-    """What the Hub and `datasets` keep beside a data set's tables."""
-    return path.name in BESIDE_TABLES or path.match("cache-*.arrow")
+def _is_metadata(path: Path) -> bool:
+    """Recognise the files that the Hub and `datasets` keep beside a data set's tables."""
+    return path.name in DATASET_METADATA or path.match("cache-*.arrow")
 
 
-def _is_ours(folder: Path, cache_dir: Path) -> bool:
-    """A study, a comparison or the cache, which change with every command and may lie inside the corpus."""
+def _is_isoflop_output(folder: Path, cache_dir: Path) -> bool:
+    """Recognise a study, a comparison or the cache, which change with every command and may lie inside the corpus."""
     is_output = any(all((folder / name).exists() for name in names) for names in OUTPUT_FOLDERS)
     return is_output or folder.resolve() == cache_dir.resolve()
 
@@ -81,18 +82,18 @@ def _is_ours(folder: Path, cache_dir: Path) -> bool:
 def _walk(root: Path, cache_dir: Path) -> list[Path]:
     files: list[Path] = []
     visited = set()
-    for folder, folders, names in os.walk(root, onerror=_fail, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited or _is_ours(Path(folder), cache_dir):
+    for folder, folders, names in os.walk(root, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited or _is_isoflop_output(Path(folder), cache_dir):
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = [name for name in folders if not name.startswith(".") and name not in NOT_CORPUS]
-        files += [Path(folder, name) for name in names if not name.startswith(".") and name not in NOT_CORPUS]
+        folders[:] = [name for name in folders if not name.startswith(".") and name not in IGNORED_NAMES]
+        files += [Path(folder, name) for name in names if not name.startswith(".") and name not in IGNORED_NAMES]
     return files
 
 
-def _without_bookkeeping(files: list[Path], format: int) -> list[Path]:
-    others = [path for path in files if not _is_bookkeeping(path)]
+def _without_metadata(files: list[Path], format: int) -> list[Path]:
+    others = [path for path in files if not _is_metadata(path)]
     has_tables = any(suffix_format(path)[0] != "text" for path in others)
     if format > 1 and not has_tables and 0 < len(others) < len(files):
         has_tables = file_format(max(others, key=os.path.getsize), "text")[0] != "text"
@@ -100,12 +101,12 @@ def _without_bookkeeping(files: list[Path], format: int) -> list[Path]:
 
 
 def _matches(pattern: Path, cache_dir: Path) -> list[Path]:
-    """The part that exists is taken literally, whatever brackets it has."""
+    """Expand a glob. The part of the path that exists is taken literally, whatever brackets it has."""
     if (root := nearest_existing(pattern)) == pattern:
         return [pattern]
-    is_ours = functools.cache(lambda folder: _is_ours(root / folder, cache_dir))
+    is_output = functools.cache(lambda folder: _is_isoflop_output(root / folder, cache_dir))
     found = map(Path, glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True))  # noqa: PTH207
-    return [root / path for path in found if not any(map(is_ours, path.parents[:-1]))]
+    return [root / path for path in found if not any(map(is_output, path.parents[:-1]))]
 
 
 def _expand(pattern: str, cache_dir: Path, format: int) -> list[Path]:
@@ -114,7 +115,7 @@ def _expand(pattern: str, cache_dir: Path, format: int) -> list[Path]:
     paths = [
         path
         for match in matches
-        for path in (_without_bookkeeping(_walk(match, cache_dir), format) if match.is_dir() else [match])
+        for path in (_without_metadata(_walk(match, cache_dir), format) if match.is_dir() else [match])
     ]
     if not paths:
         raise UserError(f"The corpus at {pattern} is empty: the folder holds no files.")
@@ -129,11 +130,8 @@ def _hashes_path(source: Source, cache_dir: Path) -> Path:
 
 
 def list_files(source: Source, cache_dir: Path, format: int) -> list[File]:
-    """In an order that depends on their contents alone. Identical files count once."""
-    try:
-        known = json.loads(_hashes_path(source, cache_dir).read_bytes())
-    except (OSError, ValueError):
-        known = {}
+    """List a source's files in an order that depends on their contents alone. Identical files count once."""
+    known = read_if_sound(_hashes_path(source, cache_dir), json.loads) or {}
     files = {}
     try:
         paths = installed.source_files(source.python) if source.python else []
@@ -149,10 +147,10 @@ def list_files(source: Source, cache_dir: Path, format: int) -> list[File]:
 
 
 def remember_hashes(source: Source, files: list[File], cache_dir: Path) -> None:
-    """So that later commands need not read a large corpus to know that it is the same."""
-    known = json.dumps({str(file.path): [*file.stamp, file.content] for file in files if _is_settled(file.stamp)})
+    """Save the files' hashes, so that later commands need not read a large corpus to know that it is the same."""
+    known = json.dumps({str(file.path): [*file.stamp, file.content_hash] for file in files if _is_settled(file.stamp)})
     path = _hashes_path(source, cache_dir)
-    if not path.exists() or path.read_bytes() != known.encode():
+    if read_if_sound(path, bytes.decode) != known:
         write_atomic(path, known, durable=False)
 
 
@@ -164,7 +162,7 @@ def check_unchanged(files: list[File]) -> None:
 
 def describe(source: Source, files: list[File], format: int) -> dict[str, Any]:
     formats = [suffix_format(file.path) for file in files]
-    description = {"files": len(files), "contents": digest([[file.content for file in files], formats])}
+    description = {"files": len(files), "contents": digest([[file.content_hash for file in files], formats])}
     if source.python:
         return {"python": source.python, **description}
     may_have_tables = format > 1 or any(kind != "text" for kind, _ in formats)
@@ -172,13 +170,13 @@ def describe(source: Source, files: list[File], format: int) -> dict[str, Any]:
 
 
 def read_source(source: Source, files: list[File], by_suffix: bool = False) -> Iterator[tuple[list[bytes], int, float]]:
-    """Blocks of documents, each with its first document's place in its file and the file bytes that it covers."""
+    """Yield blocks of documents, each with its first document's index in its file and the file bytes it covers."""
     if source.python:
         texts: Iterator[bytes] = (installed.read_source(file.path) for file in files)
         if source.python == "site_packages":
             texts = installed.without_near_duplicates(texts)
         for file, text in zip(files, texts, strict=True):
-            yield cut_long([text] if text.strip() else []), 0, file.size
+            yield split_long([text] if text.strip() else []), 0, file.size
         return
     for file in files:
         place, before = 0, 0.0
@@ -189,25 +187,28 @@ def read_source(source: Source, files: list[File], by_suffix: bool = False) -> I
 
 
 def estimate_distinct_bytes(source: Source, files: list[File]) -> int:
-    """For a large corpus, scaled up from its start in each format."""
+    """Measure the text with repeats counted once. A large corpus is scaled up from its start in each format."""
     if source.python:
         total = sum(file.size for file in files) * (installed.KEPT_SHARE if source.python == "site_packages" else 1)
         return round(total)
-    total, repeats = 0.0, Repeats()
+    total, counter = 0.0, DistinctCounter()
     enough = WHOLE_BYTES if sum(file.size for file in files) <= WHOLE_BYTES else SAMPLE_BYTES
     for kind in sorted({suffix_format(file.path) for file in files}):
         alike = [file for file in files if suffix_format(file.path) == kind]
         text, covered, stored = 0, 0.0, sum(file.size for file in alike)
         for documents, _, size in read_source(source, alike):
-            repeats.add(documents)
+            counter.add(documents)
             text, covered = text + sum(map(len, documents)), covered + size
             if text >= enough and covered < stored:
                 total += text * (stored / covered - 1)
                 break
         total += text
-    return round(total * repeats.distinct_share())
+    return round(total * counter.distinct_share())
+
+
+def location(source: Source) -> str:
+    return listing(source.files) or source.hub or f"this Python's {source.python}"
 
 
 def empty_corpus(name: str, source: Source) -> UserError:
-    where = ", ".join(source.files) or source.hub or source.python
-    return UserError(f"The corpus {name} is empty: there is no text in {where}. Name one that has some.")
+    return UserError(f"The corpus {name} is empty: there is no text in {location(source)}. Name one that has some.")

@@ -1,4 +1,4 @@
-"""From a file's bytes, compressed or not, to checked UTF-8 text."""
+"""Decompresses a file and checks that it is UTF-8 text."""
 
 import bz2
 import io
@@ -22,9 +22,10 @@ DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 READ_ERRORS = OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zstandard.ZstdError
 
 
-class _Unpacked(io.RawIOBase):
-    """Takes its input in fixed steps, so that the position in the file, which orders a Hub stream, is the same on any
-    Python. The libraries' readers look ahead by amounts that vary, and zstandard's takes a truncated file for whole.
+class _Decompressor(io.RawIOBase):
+    """Decompresses in fixed steps, so that the file position, which orders a Hub stream, is the same on any Python.
+
+    The libraries' readers look ahead by amounts that vary, and zstandard's takes a truncated file for whole.
     """
 
     def __init__(self, raw: IO[bytes], compression: str) -> None:
@@ -54,12 +55,12 @@ class _Unpacked(io.RawIOBase):
 
 
 def open_text(raw: IO[bytes], compression: str) -> IO[str]:
-    """Bytes that are not UTF-8 are left for `blocks` to find. Closing it leaves `raw` open."""
-    return io.TextIOWrapper(io.BufferedReader(_Unpacked(raw, compression)), "utf-8-sig", "surrogateescape")
+    """Open `raw` as text, leaving invalid UTF-8 for `blocks` to report. Closing the text leaves `raw` open."""
+    return io.TextIOWrapper(io.BufferedReader(_Decompressor(raw, compression)), "utf-8-sig", "surrogateescape")
 
 
 def blocks(text: IO[str], size: int, where: str) -> Iterator[str]:
-    """`size` characters at a time."""
+    """Yield `size` characters at a time, and refuse invalid UTF-8 with its line number."""
     number = 1
     while block := text.read(size):
         try:

@@ -15,13 +15,12 @@ SEPARATOR = b"\xff"
 
 
 def write_texts(path: Path, texts: list[bytes]) -> None:
-    write_atomic(
-        path, zstandard.ZstdCompressor(level=1, write_checksum=True).compress(SEPARATOR.join(texts)), durable=False
-    )
+    content = zstandard.ZstdCompressor(level=1, write_checksum=True).compress(SEPARATOR.join(texts))
+    write_atomic(path, content, durable=False)
 
 
 def read_bytes(path: Path) -> bytes | None:
-    """None if the file is missing or damaged."""
+    """Decompress a file of the cache, or return None if it is missing or damaged."""
     try:
         frame = zstandard.ZstdDecompressor().decompressobj()
         content = frame.decompress(path.read_bytes())
@@ -35,7 +34,7 @@ def read_texts(path: Path) -> list[bytes] | None:
 
 
 @contextmanager
-def writing_cache(cache_dir: Path) -> Iterator[None]:
+def cache_errors(cache_dir: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

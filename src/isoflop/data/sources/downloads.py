@@ -1,4 +1,4 @@
-"""Requests to the Hub: what to say when they fail, and files whose every byte is downloaded once."""
+"""Downloads byte ranges of Hub files, each once, with retries and one message for every failure."""
 
 import io
 import threading
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from isoflop.data.texts import read_bytes, write_texts, writing_cache
-from isoflop.errors import UserError
+from isoflop.data.text_cache import cache_errors, read_bytes, write_texts
+from isoflop.errors import UserError, one_line
 from isoflop.files import digest
 
 OUTAGE_SECONDS = 120.0
@@ -18,16 +18,16 @@ RETRY_SECONDS = 3.0
 
 
 @contextmanager
-def reaching(what: str) -> Iterator[None]:
-    """The Hub's libraries raise dozens of types, for a wrong name as for a lost connection."""
+def hub_errors(what: str) -> Iterator[None]:
+    """Turn any error in loading `what` into a UserError. The Hub's libraries raise dozens of types."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:400]
+        cause = f"{type(error).__name__}: {one_line(error)}"
         raise UserError(
-            f"Could not load {what} from the Hugging Face Hub ({type(error).__name__}: {cause}). Check the name and "
+            f"Could not load {what} from the Hugging Face Hub ({cause}). Check the name and "
             "the network, and run `hf auth login` if it is gated. What has been downloaded is kept. For a machine "
             "without a network, run `isoflop prepare` on one that has it, with the same cache_dir."
         ) from None
@@ -50,9 +50,9 @@ class Downloads:
         self.dataset, self.commit, self.cache_dir = dataset, commit, cache_dir
         self.folder = cache_dir / "downloads" / digest([dataset, commit])
         self.closed = threading.Event()
-        """Ends every wait for the Hub."""
+        """Setting this ends every wait for the Hub."""
         self._fetching: WeakValueDictionary[Path, threading.Lock] = WeakValueDictionary()
-        """Lanes that share a Parquet file all ask for its footer at once."""
+        """Cursors that share a Parquet file all ask for its footer at once."""
 
     def _request(self, name: str, start: int, stop: int) -> bytes:
         from huggingface_hub import hf_hub_url
@@ -70,7 +70,7 @@ class Downloads:
 
     def _download(self, name: str, start: int, stop: int) -> bytes:
         deadline = time.monotonic() + OUTAGE_SECONDS
-        with reaching(f"the data set {self.dataset}"):
+        with hub_errors(f"the data set {self.dataset}"):
             while True:
                 try:
                     return self._request(name, start, stop)
@@ -80,7 +80,7 @@ class Downloads:
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         path = self.folder / digest(name) / f"{start}-{stop}.zst"
-        with self._fetching.setdefault(path, threading.Lock()), writing_cache(self.cache_dir):
+        with self._fetching.setdefault(path, threading.Lock()), cache_errors(self.cache_dir):
             if (content := read_bytes(path)) is None:
                 write_texts(path, [content := self._download(name, start, stop)])
         return content

@@ -1,4 +1,4 @@
-"""Reads a data set at many places at once, each at a pace that makes every stretch a fair sample of the whole."""
+"""Reads a data set through many cursors at once, each at a pace that makes any prefix a fair sample of the whole."""
 
 import heapq
 import math
@@ -9,10 +9,10 @@ from itertools import groupby
 
 import xxhash
 
-from isoflop.data.rows import Block
+from isoflop.data.readers.tabular import Block
 
-Timed = tuple[float, bytes]
-"""A document, after the share of its lane that comes before it."""
+Positioned = tuple[float, bytes]
+"""A document comes with its position: the share of its cursor's bytes that precedes it."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ def shuffled(count: int, salt: int) -> list[int]:
     return sorted(range(count), key=lambda index: xxhash.xxh3_64_intdigest(b"%d" % index, seed=salt))
 
 
-def plan_lanes(sizes: Sequence[int], lanes: int, can_split: bool) -> list[list[Piece]]:
-    """About `lanes` lists of pieces, which between them hold every file once.
+def assign_cursors(sizes: Sequence[int], count: int, can_split: bool) -> list[list[Piece]]:
+    """Deal every file, whole or in parts, to about `count` cursors.
 
-    A lane reads one piece at a time, so it gets pieces that are likely to be alike: of one size, and neighbours.
+    A cursor takes one part at a time, so it gets parts that are likely to be alike: of one size, and neighbours.
     """
     total = sum(sizes)
-    counts = [math.ceil(lanes * size / total) if can_split and size else int(size > 0) for size in sizes]
+    counts = [math.ceil(count * size / total) if can_split and size else int(size > 0) for size in sizes]
     pieces = [
         Piece(file, part, parts, sizes[file] / parts) for file, parts in enumerate(counts) for part in range(parts)
     ]
@@ -48,16 +48,16 @@ def plan_lanes(sizes: Sequence[int], lanes: int, can_split: bool) -> list[list[P
         alike = list(group)
         # Many small files may be several kinds of text, though they are little of it.
         share = max(sum(piece.size for piece in alike) / total, len(alike) / len(pieces) / 2)
-        count = min(len(alike), math.ceil(lanes * share))
-        for lane in range(count):
-            own = alike[len(alike) * lane // count : len(alike) * (lane + 1) // count]
-            planned.append([own[index] for index in shuffled(len(own), lane)])
+        cursors = min(len(alike), math.ceil(count * share))
+        for cursor in range(cursors):
+            own = alike[len(alike) * cursor // cursors : len(alike) * (cursor + 1) // cursors]
+            planned.append([own[index] for index in shuffled(len(own), cursor)])
     return planned
 
 
-def _timed(lane: list[Piece], read: Callable[[Piece], Iterable[Block]]) -> Iterator[list[Timed]]:
-    total, earlier = sum(piece.size for piece in lane), 0.0
-    for piece in lane:
+def _positioned(cursor: list[Piece], read: Callable[[Piece], Iterable[Block]]) -> Iterator[list[Positioned]]:
+    total, earlier = sum(piece.size for piece in cursor), 0.0
+    for piece in cursor:
         before = 0.0
         # The position in a file moves in steps, and one step may give several blocks.
         for done, step in groupby(read(piece), key=lambda block: block[1]):
@@ -71,11 +71,11 @@ def _timed(lane: list[Piece], read: Callable[[Piece], Iterable[Block]]) -> Itera
         earlier += piece.size
 
 
-def _ahead(blocks: Iterator[list[Timed]], pool: Executor) -> Iterator[Timed]:
-    """Reads one block ahead, starting now."""
-    coming: Future[list[Timed]] = pool.submit(next, blocks, [])
+def _prefetch(blocks: Iterator[list[Positioned]], pool: Executor) -> Iterator[Positioned]:
+    """Read one block ahead in `pool`, starting now."""
+    coming: Future[list[Positioned]] = pool.submit(next, blocks, [])
 
-    def documents() -> Iterator[Timed]:
+    def documents() -> Iterator[Positioned]:
         nonlocal coming
         while block := coming.result():
             coming = pool.submit(next, blocks, [])
@@ -84,6 +84,7 @@ def _ahead(blocks: Iterator[list[Timed]], pool: Executor) -> Iterator[Timed]:
     return documents()
 
 
-def interleave(lanes: list[list[Piece]], read: Callable[[Piece], Iterable[Block]], pool: Executor) -> Iterator[bytes]:
-    """Always from the lane that is least far through, so that all end together."""
-    return (document for _, document in heapq.merge(*(_ahead(_timed(lane, read), pool) for lane in lanes)))
+def interleave(cursors: list[list[Piece]], read: Callable[[Piece], Iterable[Block]], pool: Executor) -> Iterator[bytes]:
+    """Merge the cursors' documents, always from the one that is least far through, so that all end together."""
+    streams = [_prefetch(_positioned(cursor, read), pool) for cursor in cursors]
+    return (document for _, document in heapq.merge(*streams))

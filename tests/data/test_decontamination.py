@@ -9,12 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isoflop
-from isoflop.data import materials
-from isoflop.data.leaks import LeakFilter
+from isoflop.data import pipeline
+from isoflop.data.decontamination import LeakFilter
 from isoflop.data.manifest import survey
 from isoflop.data.overlap import measure_overlap
-from isoflop.data.prepare import make_manifests, prepare, share
-from isoflop.data.shingles import Repeats
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.prepare import prepare
+from isoflop.data.sharing import share
+from isoflop.data.shingles import DistinctCounter
 from isoflop.data.store import held_out_path
 from isoflop.errors import UserError
 from isoflop.study.table import fresh_tokens
@@ -113,7 +115,7 @@ def test_the_overlap_that_is_reported_is_the_real_one(tokenizer, texts, config, 
     held = {"secret": {"files": jsonl("s.jsonl", secret), "bytes": 1e6}}
     data = config(files=jsonl("a.jsonl", texts(900) + secret[:50]), held_out=held, max_epochs=1000, **tokenizer)
     assert measure_overlap(prepared(data, EVERYTHING), cache, EVERYTHING, 32).shares() == {"secret": 0}
-    monkeypatch.setattr(materials, "LeakFilter", lambda held: list)
+    monkeypatch.setattr(pipeline, "LeakFilter", lambda held: list)
     manifest, cache = prepared(data, EVERYTHING, cache_dir=cache / "leaky"), cache / "leaky"
     early, whole = (measure_overlap(manifest, cache, tokens, 32) for tokens in (99, EVERYTHING))
     expected = len(windows(secret[:50])) / sum(map(len, secret))
@@ -123,17 +125,17 @@ def test_the_overlap_that_is_reported_is_the_real_one(tokenizer, texts, config, 
 
 @given(st.integers(1, 6), st.sampled_from([5, 40, 400]))
 def test_copies_count_once(texts, copies, words):
-    repeats, documents = Repeats(), texts(4000 // words, words=words)
+    counter, documents = DistinctCounter(), texts(4000 // words, words=words)
     for text in shuffled(documents * copies):
-        repeats.add([text.encode()])
-    assert repeats.distinct_share() == pytest.approx(1 / copies)
+        counter.add([text.encode()])
+    assert counter.distinct_share() == pytest.approx(1 / copies)
 
 
 def test_copies_count_once_beyond_the_size_of_the_sketch():
-    repeats, rng = Repeats(), random.Random(0)
+    counter, rng = DistinctCounter(), random.Random(0)
     for text in [rng.randbytes(20_000).hex().encode() for _ in range(100)] * 2:
-        repeats.add([text])
-    assert repeats.distinct_share() == pytest.approx(0.5, rel=0.02)
+        counter.add([text])
+    assert counter.distinct_share() == pytest.approx(0.5, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["five.jsonl", "five.txt"])

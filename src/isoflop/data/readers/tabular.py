@@ -1,4 +1,4 @@
-"""The text in one column of a table: JSON Lines, JSON, CSV, Parquet or Arrow."""
+"""Reads the text in one column of a table: JSON Lines, JSON, CSV, Parquet or Arrow."""
 
 import csv
 import json
@@ -8,29 +8,31 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from isoflop.errors import UserError
+from isoflop.text import listing
 
 Block = tuple[list[bytes], float]
-"""Some documents, and the share of the file that has been read by then."""
+"""A block is some documents, and the share of the file that has been read by then."""
 
 ROWS_AT_A_TIME = 64
-TITLE_LINES = 20
+MAX_HEADER_LINE = 20
 """How far down a CSV file its header may be."""
+MAX_LINE = 2**26
 _SPACE = re.compile(r"\s*")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
 def top_column(column: str, present: Iterable[str], where: str) -> str:
-    """`column` itself, or for a nested field such as `meta.text` the column that holds it."""
+    """Return `column`, or for a nested field such as `meta.text` the column that holds it."""
     if column in present:
         return column
     if (top := column.partition(".")[0]) in present:
         return top
-    listed = ", ".join(map(repr, present)) or "none"
+    listed = listing(map(repr, present), 40) or "none"
     raise UserError(f"{where} has no column {column!r}. Its columns are {listed}; name one with data.text_column.")
 
 
 def _cell(value: object, name: str, column: str, where: str) -> list[bytes]:
-    """The documents at `column` in the cell `name`. Null and blank cells hold none."""
+    """Return the documents at `column` in the cell `name`. Null and blank cells hold none."""
     if value is None:
         return []
     if name == column and isinstance(value, str):
@@ -42,7 +44,7 @@ def _cell(value: object, name: str, column: str, where: str) -> list[bytes]:
         key = top_column(column.removeprefix(f"{name}."), value, f"{where}: {name!r}")
         return _cell(value[key], f"{name}.{key}", column, where)
     inner = value[0] if isinstance(value, list) and value else value
-    fields = ", ".join(f"{name}.{key}" for key in inner) if isinstance(inner, dict) else ""
+    fields = listing((f"{name}.{key}" for key in inner), 40) if isinstance(inner, dict) else ""
     raise UserError(
         f"{where}: the column {name!r} holds {type(value).__name__} values, not "
         f"{'text' if name == column else 'fields'}. Name a column of strings with data.text_column"
@@ -55,7 +57,7 @@ def column_documents(values: Iterable[object], name: str, column: str, where: st
 
 
 def _lines(blocks: Iterable[str]) -> Iterator[list[str]]:
-    """The lines that each block completes."""
+    """Yield the lines that each block completes."""
     rest: list[str] = []
     for block in blocks:
         first, *others = block.split("\n")
@@ -107,7 +109,7 @@ def _json_lines(blocks: Iterable[str], column: str, where: str, sparse: bool) ->
 
 
 def _json_values(blocks: Iterator[str], column: str, where: str) -> Iterator[list[bytes]]:
-    """The items of an array, one at a time, or objects that span lines."""
+    """Read the items of a JSON array one at a time, or objects that span lines."""
     decoder, text, at, line, in_array, closed = json.JSONDecoder(), "", 0, 1, False, False
     documents: list[bytes] = []
     while True:
@@ -141,7 +143,7 @@ def _json_values(blocks: Iterator[str], column: str, where: str) -> Iterator[lis
 
 
 def json_documents(blocks: Iterator[str], column: str, where: str, sparse: bool = False) -> Iterator[list[bytes]]:
-    """With `sparse`, lines that lack the column are skipped, unless all of the first ones do."""
+    """Read JSON or JSON Lines. With `sparse`, lines that lack the column are skipped, unless all the first ones do."""
     first = next(blocks, "")
     start = first.lstrip()
     line, newline, _ = start.partition("\n")
@@ -158,18 +160,18 @@ def _object(line: str) -> dict[str, Any] | None:
     return row if isinstance(row, dict) else None
 
 
-def is_json(text: IO[str], column: str, longest_line: int = 2**26) -> bool:
-    """Whether a file starts as JSON rows do: with an array of objects, two lines of them, or one that has `column`."""
+def is_json(text: IO[str], column: str) -> bool:
+    """Recognise JSON rows by their start: an array of objects, two lines of objects, or one that has `column`."""
     start = text.read(1024).lstrip()
     if not start.startswith("{"):
         return bool(re.match(r'\[\s*\{\s*"', start))
-    lines = chain((start + text.readline(longest_line)).split("\n"), iter(lambda: text.readline(longest_line), ""))
+    lines = chain((start + text.readline(MAX_LINE)).split("\n"), iter(lambda: text.readline(MAX_LINE), ""))
     first, *second = map(_object, islice(filter(str.strip, lines), 2))
     return first is not None and (_has(first, column) or any(second))
 
 
 def _csv_header(head: Sequence[str], column: str, where: str) -> tuple[int, str, list[str]]:
-    """Its index, its delimiter and its names."""
+    """Find the header's line, its delimiter and its column names."""
 
     def names(line: str, delimiter: str) -> list[str]:
         typed = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
@@ -185,7 +187,7 @@ def _csv_header(head: Sequence[str], column: str, where: str) -> tuple[int, str,
 def csv_documents(blocks: Iterator[str], column: str, where: str, tabs: bool) -> Iterator[list[bytes]]:
     csv.field_size_limit(2**31 - 1)
     lines = chain.from_iterable(_lines(blocks))
-    head = list(islice(lines, TITLE_LINES))
+    head = list(islice(lines, MAX_HEADER_LINE))
     index, delimiter, names = _csv_header(head, column, where)
     delimiter = "\t" if tabs and len(names) == 1 else delimiter
     name = top_column(column, names, where)
@@ -214,7 +216,7 @@ def open_parquet(raw: IO[bytes], buffer_size: int) -> Any:
 
 
 def parquet_documents(file: Any, groups: Sequence[int], column: str, where: str) -> Iterator[Block]:
-    """Of these row groups, in this order."""
+    """Read the documents of the row groups `groups`, in that order."""
     name = top_column(column, file.schema_arrow.names, where)
     done, rows = 0, sum(file.metadata.row_group(group).num_rows for group in groups)
     for group in groups:

@@ -1,0 +1,1 @@
+"""Where documents come from: local files, installed Python source, and the Hugging Face Hub."""
