@@ -15,7 +15,7 @@ from isoflop.laws.load import load_law
 from isoflop.planning.grid import grid
 from isoflop.study.folder import Study
 from isoflop.study.records import Execution, Result, Round
-from isoflop.tables import projects
+from isoflop.tables import wandb_project
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_long_table_is_fitted_whole(sweep):
 
 
 def test_a_projects_table_is_saved_beside_its_fit(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr(projects, "read_project", lambda address: sweep(noise=0.005).assign(state="finished"))
+    monkeypatch.setattr(wandb_project, "read_project", lambda address: sweep(noise=0.005).assign(state="finished"))
     law = fit("wandb://team/project", out=tmp_path)
     assert fit(tmp_path / "table.csv").form.a == pytest.approx(law.form.a, rel=1e-6)
 

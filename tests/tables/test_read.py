@@ -133,3 +133,10 @@ def test_every_public_table_reads_whole(tables):
     assert paths
     for path in paths:
         assert len(read_table(path).frame) == len(path.read_text().splitlines()) - 1
+
+
+def test_a_table_shows_itself_briefly(read):
+    table = read(STUDY)
+    assert repr(table) == f"<Table: 2 runs from {table.source}, 1 row dropped>"
+    assert "12e345678901" in table._repr_html_()
+    assert table.to_frame().equals(table.frame) and table.to_frame() is not table.frame

@@ -26,7 +26,7 @@ from isoflop.fitting.support import why_degenerate, why_too_few, why_unfit
 from isoflop.laws.form import Form
 from isoflop.laws.law import Z95, Law
 from isoflop.laws.load import FIT_FILE, FORMAT, law_from_document, load_law
-from isoflop.tables.projects import SCHEME
+from isoflop.tables.wandb_project import SCHEME
 
 
 class Options(TypedDict, total=False):

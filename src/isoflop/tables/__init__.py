@@ -1,1 +1,4 @@
-"""Anyone's table of runs, read into the columns that the fitter needs."""
+"""Reads anyone's table of runs into the fields that the fitter needs, such as `params`, `tokens` and `loss`.
+
+`read` goes through the stages: formats -> filters -> columns -> rows -> units.
+"""

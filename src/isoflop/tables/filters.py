@@ -1,4 +1,4 @@
-"""The rows that --where keeps."""
+"""Selects the rows that --where keeps."""
 
 import re
 
@@ -11,7 +11,7 @@ from isoflop.tables.numbers import Mask, read_numbers, text_of
 
 
 def matches(cells: pd.DataFrame, key: str, value: str) -> Mask:
-    """The rows whose `key` is this value, or else one of its parts between commas. A * stands for any text."""
+    """Mark the rows whose `key` is `value`, or else one of its parts between commas. A * stands for any text."""
     column = cells[names.find(key, list(cells.columns), "--where")]
     rows = _equal(column, value)
     if not rows.any():

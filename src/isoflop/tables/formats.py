@@ -1,4 +1,4 @@
-"""A file's cells under its header, with no meaning given to them yet.
+"""Reads a CSV, JSON, Parquet or Excel file into cells under a header, with no meaning given to them yet.
 
 Each reader returns a frame whose index is the row's number as its owner sees it: the spreadsheet row of a CSV file or
 a workbook, the line of a JSON Lines file, and otherwise the position counted from 1.
@@ -20,10 +20,11 @@ import pandas as pd
 
 from isoflop.errors import UserError
 from isoflop.tables.names import header_score
+from isoflop.text import listing
 
 MAX_ROWS = 1_000_000
 EXCEL_ROWS = 1_048_576
-HEAD = 100
+HEAD_ROWS = 100
 """The header is looked for in this many rows."""
 
 
@@ -36,7 +37,7 @@ def check_length(rows: int) -> None:
 
 
 def read_file(path: Path, named: Sequence[str]) -> pd.DataFrame:
-    """`named` holds the columns that the user asked for, which help to find the header."""
+    """Read a table of any format. The columns that the user `named` help to find its header."""
     suffix = path.suffix.lower()
     if suffix in (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".gz", ".zip"):
         raise UserError(f"{path} is a {suffix} file. Save the table as CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")
@@ -54,7 +55,7 @@ def read_file(path: Path, named: Sequence[str]) -> pd.DataFrame:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}. Give the path of a table of runs.") from None
     except (ValueError, KeyError, TypeError, SyntaxError, RecursionError, csv.Error, zipfile.BadZipFile) as error:
-        raise UserError(f"Cannot read {path} as a table: {str(error).strip()}. Mend it or export it again.") from None
+        raise UserError(f"Cannot read {path} as a table: {str(error).strip()}. Fix it or export it again.") from None
 
 
 def from_frame(frame: pd.DataFrame) -> pd.DataFrame:
@@ -67,7 +68,7 @@ def from_frame(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def from_records(records: Mapping[int, Any]) -> pd.DataFrame:
-    """Objects by row number. Nested keys become dotted names."""
+    """Make a frame of objects, given by row number. Nested keys become dotted names."""
     check_length(len(records))
     for row, record in records.items():
         if not isinstance(record, Mapping):
@@ -76,7 +77,7 @@ def from_records(records: Mapping[int, Any]) -> pd.DataFrame:
 
 
 def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """As text, like the cells of a CSV file, so that a NaN (a diverged run) stays apart from a null (no value)."""
+    """Flatten a record to text, like CSV cells, so that a NaN (a diverged run) stays apart from a null (no value)."""
     for key, value in record.items():
         if isinstance(value, Mapping):
             yield from _leaves(value, f"{prefix}{key}.")
@@ -100,7 +101,7 @@ def _text(path: Path, row_a_line: bool) -> str:
         while block := file.read(1 << 22):
             blocks.append(block)
             lines += block.count(b"\n") if row_a_line else 0
-            check_length(lines - HEAD)
+            check_length(lines - HEAD_ROWS)
     text = charset_normalizer.from_bytes(b"".join(blocks), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     if text is None:
         raise UserError(f"{path} is not text that can be read. Save it as CSV in UTF-8.")
@@ -126,7 +127,7 @@ def _json(text: str) -> pd.DataFrame:
 
 
 def _json_lines(text: str) -> Iterator[tuple[int, Any]]:
-    check_length(text.count("\n") - HEAD)
+    check_length(text.count("\n") - HEAD_ROWS)
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
             if line.strip():
@@ -141,14 +142,14 @@ def _not_json(error: json.JSONDecodeError, line: int) -> ValueError:
 
 
 def _json_rows(document: Any) -> list[Any]:
-    """A list of objects, an object that holds one, or one of the layouts that `DataFrame.to_json` writes."""
+    """Find the rows in a list of objects, an object that holds one, or a layout that `DataFrame.to_json` writes."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if {"columns", "data"} <= document.keys():
         return [dict(zip(_unique(document["columns"]), row, strict=True)) for row in document["data"]]
     lists = [key for key, value in document.items() if value and isinstance(value, list) and isinstance(value[0], dict)]
     if len(lists) > 1:
-        raise UserError(f"The file holds several lists ({', '.join(lists)}). Save the list of runs on its own.")
+        raise UserError(f"The file holds several lists ({listing(lists)}). Save the list of runs on its own.")
     if lists:
         return list(document[lists[0]])
     if all(isinstance(value, list) for value in document.values()):
@@ -162,14 +163,14 @@ def _json_rows(document: Any) -> list[Any]:
 
 
 def _find_header(rows: Sequence[Sequence[Any]], named: Sequence[str]) -> tuple[tuple[int, int], int]:
-    """The score and position of the first row that names the most known columns; of equals, the widest."""
+    """Return the score and position of the row that names the most known columns; of equals, the widest and first."""
     cells = [[str(cell) for cell in row if cell not in (None, "")] for row in rows]
     scores = [(header_score(row, named) if len(row) > 1 else 0, len(row)) for row in cells]
     return (max(scores), scores.index(max(scores))) if scores else ((0, 0), 0)
 
 
 def _delimited(text: str, named: Sequence[str]) -> pd.DataFrame:
-    lines = list(islice(io.StringIO(text[: 1 << 22], newline=None), HEAD))
+    lines = list(islice(io.StringIO(text[: 1 << 22], newline=None), HEAD_ROWS))
     heads = {mark: list(csv.reader(lines, delimiter=mark, skipinitialspace=mark != "\t")) for mark in ",;\t|"}
     headers = {mark: _find_header(rows, named) for mark, rows in heads.items()}
     mark = max(headers, key=lambda mark: headers[mark][0])
@@ -200,13 +201,13 @@ def _workbook(path: Path, named: Sequence[str]) -> pd.DataFrame:
 
     with path.open("rb") as file:
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        headers = {sheet: _find_header(list(islice(sheet.values, HEAD)), named) for sheet in sheets}
+        headers = {sheet: _find_header(list(islice(sheet.values, HEAD_ROWS)), named) for sheet in sheets}
         sheet = max(sheets, key=lambda sheet: headers[sheet][0])
         score, start = headers[sheet]
-        rivals = [other.title for other in sheets if headers[other][0][0] >= max(2, min(3, score[0]))]
-        if len(rivals) > 1:
+        titles = [other.title for other in sheets if headers[other][0][0] >= max(2, min(3, score[0]))]
+        if len(titles) > 1:
             raise UserError(
-                f"{path} has runs on several sheets ({', '.join(rivals)}). Save the one that you mean as its own file."
+                f"{path} has runs on several sheets ({listing(titles)}). Save the one that you mean as its own file."
             )
         if sheet.max_row != EXCEL_ROWS:  # Formatting a whole column claims them all.
             check_length((sheet.max_row or 0) - start - 1)

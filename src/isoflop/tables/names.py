@@ -1,13 +1,14 @@
-"""What a column's name says that it holds, and in which unit."""
+"""Tells from a column's name which field it holds, and in which unit."""
 
 import functools
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from isoflop.errors import UserError
 from isoflop.laws.law import BITS_PER_BYTE, NATS
+from isoflop.text import listing
 
 COUNTS = ("params", "params_active", "params_total", "params_non_embedding", "tokens", "unique_tokens")
 COMPUTE = ("flops", "budget")
@@ -25,7 +26,7 @@ def _qualified(word: str) -> str:
 
 
 # Names without case, spaces or punctuation, in tiers: a later tier is tried only where no column fits an earlier one.
-USUAL: dict[str, tuple[str, ...]] = {
+STANDARD: dict[str, tuple[str, ...]] = {
     "params": (f"{_PARAMS}|modelsize|{_qualified('trainable')}",),
     "params_active": (_qualified("(?:act|active|activated|pertoken)"), _qualified("eff(?:ective)?")),
     "params_total": (_qualified("total"),),
@@ -54,8 +55,8 @@ SHORT = {
     "tokens": "d|data(?:set)?size|data",
     "flops": "c",
 }
-"""These name other things as often: d is a width, and data a corpus."""
-KNOWN = (*USUAL, "loss", "perplexity", "tuned")
+"""Short names mean other things as often: d is a width, and data a corpus."""
+KNOWN = (*STANDARD, "loss", "perplexity", "tuned")
 _MENTIONS = {"params": "param", "tokens": r"token(?!iz)|\btoks?\b"}
 _ANOTHER_AMOUNT = re.compile(
     r"\b(?:per|ratio|rate|sec|s|batch|step|micro|warmup|cooldown|decay|val|valid|validation|eval|test|unique|seq|context"
@@ -86,9 +87,9 @@ KINDS_OF_LOSS = {"val", "valid", "validation", "eval", "test", "train", "trainin
 class Column:
     name: str
     scale: float = 1.0
-    """What a bare number in it is multiplied by: 1e6 for "params (M)"."""
+    """A bare number in the column is multiplied by this: 1e6 for "params (M)"."""
     chosen: bool = False
-    """Named by the user, not recognised."""
+    """True if the user named the column with --column."""
 
 
 def words(name: str) -> list[str]:
@@ -102,7 +103,7 @@ def key(name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _without_unit(name: str) -> tuple[str, float]:
-    """The key and scale of "params (M)", "tokens_in_billions" or "Compute [1e18]"."""
+    """Split a name such as "params (M)", "tokens_in_billions" or "Compute [1e18]" into its key and scale."""
     if power := re.fullmatch(r"(.+?)[ _(\[]+[x×]?\s*(?:1e\+?|10\^)(\d\d?)(?: flops?)?[)\]]?", name, re.IGNORECASE):
         return key(power[1]), float(f"1e{power[2]}")
     parts = words(name)
@@ -113,33 +114,37 @@ def _without_unit(name: str) -> tuple[str, float]:
     return "".join(parts), 1.0
 
 
-def scale(what: str, name: str) -> float:
-    return _without_unit(name)[1] if what in COUNTS + COMPUTE else 1.0
+def compute_field(found: Container[str]) -> str:
+    return "flops" if "flops" in found else "budget"
 
 
-def _fitting(what: str, pattern: str, names: Sequence[str], last_part: bool = False) -> list[str]:
+def scale(field: str, name: str) -> float:
+    return _without_unit(name)[1] if field in COUNTS + COMPUTE else 1.0
+
+
+def _match(field: str, pattern: str, names: Sequence[str], last_part: bool = False) -> list[str]:
     stems = {name: re.split(r"[./](?=[A-Za-z])", name)[-1] if last_part else name for name in names}
-    keys = {name: _without_unit(stem)[0] if what in COUNTS + COMPUTE else key(stem) for name, stem in stems.items()}
+    keys = {name: _without_unit(stem)[0] if field in COUNTS + COMPUTE else key(stem) for name, stem in stems.items()}
     return [name for name in names if re.fullmatch(pattern, keys[name])]
 
 
-def usual(what: str, names: Sequence[str]) -> list[str]:
-    """Whole names come first, then the last part of a dotted or slashed one, as in model.n_params or train/tokens."""
-    for tier, pattern in enumerate(USUAL[what]):
-        for last_part in (False, True) if tier == 0 and what not in LABELS else (False,):
-            if found := _fitting(what, pattern, names, last_part):
+def match_standard(field: str, names: Sequence[str]) -> list[str]:
+    """Find a field's usual names: whole ones first, then the last part of one such as model.n_params."""
+    for tier, pattern in enumerate(STANDARD[field]):
+        for last_part in (False, True) if tier == 0 and field not in LABELS else (False,):
+            if found := _match(field, pattern, names, last_part):
                 return found
     return []
 
 
-def short(what: str, names: Sequence[str]) -> list[str]:
-    return _fitting(what, SHORT[what], names) if what in SHORT else []
+def match_short(field: str, names: Sequence[str]) -> list[str]:
+    return _match(field, SHORT[field], names) if field in SHORT else []
 
 
-def mentioning(what: str, names: Sequence[str]) -> list[str]:
-    """Names such as realized_tokens, but not those of a rate or a part, such as tokens_per_step or params_wte."""
+def match_mentions(field: str, names: Sequence[str]) -> list[str]:
+    """Find names such as realized_tokens, but not those of a rate or a part, such as tokens_per_step or params_wte."""
     spaced = {name: " ".join(words(name)) for name in names}
-    return [n for n in names if re.search(_MENTIONS[what], spaced[n]) and not _ANOTHER_AMOUNT.search(spaced[n])]
+    return [n for n in names if re.search(_MENTIONS[field], spaced[n]) and not _ANOTHER_AMOUNT.search(spaced[n])]
 
 
 def loss_unit(name: str) -> str:
@@ -152,7 +157,7 @@ def loss_unit(name: str) -> str:
 
 
 def in_other_units(names: Iterable[str]) -> list[str]:
-    """The losses whose names give only their unit, such as c4_bpb or bits_per_token."""
+    """Find the losses whose names give only their unit, such as c4_bpb or bits_per_token."""
     return [name for name in names if loss_unit(name) != NATS and _is_measured(name)]
 
 
@@ -174,16 +179,18 @@ def is_perplexity(name: str) -> bool:
 
 
 def header_score(cells: Iterable[str], named: Sequence[str]) -> int:
-    """How many of the size, the data, the compute, the loss and the user's own columns these cells name."""
+    """Count how many of the size, the data, the compute, the loss and the user's own columns these cells name."""
     names = [cell.strip() for cell in cells if re.search(r"[^\W\deE_]", cell)]
     wanted = {key(name.partition("*")[0]) for name in named}
     kinds = (COUNTS[:4], ("tokens",), COMPUTE)
-    found = [any(usual(what, names) or short(what, names) for what in kind) for kind in kinds] + [bool(losses(names))]
+    found = [any(match_standard(field, names) or match_short(field, names) for field in kind) for kind in kinds] + [
+        bool(losses(names))
+    ]
     return sum(found) + len(wanted & set(map(key, names)))
 
 
 def find(name: str, names: Sequence[str], flag: str) -> str:
-    """The column that the user means: in any case, and with or without W&B's prefixes."""
+    """Find the column that the user means, in any case, and with or without W&B's prefixes."""
     bare = re.sub(r"^(config|summary|summary_metrics)\.", "", name)
     for found in ([n for n in names if n == name], *([n for n in names if key(n) == key(w)] for w in (name, bare))):
         if len(found) == 1:
@@ -192,9 +199,9 @@ def find(name: str, names: Sequence[str], flag: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 40) -> str:
-    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return listing(map(repr, names), most)
 
 
 def flag(option: str, name: str, value: str) -> str:
-    """As it is typed in a shell."""
+    """Spell `--option name=value` as it is typed in a shell."""
     return f"--{option} {shlex.quote(f'{name}={value}')}"

@@ -1,4 +1,4 @@
-"""Cells into numbers, however they were typed: 1.3B, 2e9, 1,300,000, 1.300.000, 2,75 or 6×10^18."""
+"""Parses cells into numbers, however they were typed: 1.3B, 2e9, 1,300,000, 1.300.000, 2,75 or 6×10^18."""
 
 import math
 import re
@@ -40,7 +40,7 @@ _WITH_DECIMAL_MARK = {
 @dataclass(frozen=True)
 class Numbers:
     values: Floats
-    """NaN where the cell is blank, unreadable, or says NaN."""
+    """A value is NaN where its cell is blank, is unreadable, or says NaN."""
     blank: Mask
     unreadable: Mask
 
@@ -53,14 +53,19 @@ def is_blank(cells: pd.Series) -> Mask:
     return (cells.isna() if cells.dtype.kind in "iufb" else text_of(cells) == "").to_numpy(bool)
 
 
-def _split(cell: str) -> re.Match[str] | None:
+def median(values: Floats, default: float = math.nan) -> float:
+    """Take the median without the NaNs, or return `default` if no value is finite."""
+    return float(np.nanmedian(values)) if np.isfinite(values).any() else default
+
+
+def _match_number(cell: str) -> re.Match[str] | None:
     return _NUMBER.fullmatch(
         re.sub(r"""[\s_'’"~≈=]""", "", unicodedata.normalize("NFKC", cell).lower()).replace("−", "-")
     )
 
 
 def _marks(number: re.Match[str]) -> set[str]:
-    """The decimal marks under which these digits are a number."""
+    """Return the decimal marks under which these digits are a number."""
     marks = {mark for mark, pattern in _WITH_DECIMAL_MARK.items() if pattern.fullmatch(number["digits"])}
     if len(marks) == 2 and number["power"]:  # Nobody groups the thousands of a mantissa.
         return marks & set(number["digits"]) or marks
@@ -68,11 +73,11 @@ def _marks(number: re.Match[str]) -> set[str]:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that these cells show, if they agree. 2,75 and 1.300.000 show a comma; 1,300 shows nothing."""
-    return _shown(map(_split, cells))
+    """Return the decimal mark that these cells agree on. 2,75 and 1.300.000 show a comma; 1,300 shows nothing."""
+    return _common_mark(map(_match_number, cells))
 
 
-def _shown(numbers: Iterable[re.Match[str] | None]) -> str | None:
+def _common_mark(numbers: Iterable[re.Match[str] | None]) -> str | None:
     shown = {marks.pop() for number in numbers if number and len(marks := _marks(number)) == 1}
     return shown.pop() if len(shown) == 1 else None
 
@@ -84,8 +89,8 @@ def _value(number: re.Match[str], mark: str, scale: float) -> float:
     return float(Decimal(f"{number['sign']}{digits}e{power}") * Decimal(repr(1.0 if number["suffix"] else scale)))
 
 
-def _settle(number: re.Match[str], count: bool, scale: float, table_mark: str | None) -> str | None:
-    """The decimal mark of a cell such as 1,300 or 1.300, where the rest of its column gives no sign."""
+def _guess_mark(number: re.Match[str], count: bool, scale: float, table_mark: str | None) -> str | None:
+    """Guess the decimal mark of a cell such as 1,300 or 1.300, where the rest of its column gives no sign."""
     mark = "," if "," in number["digits"] else "."
     if not count:
         return mark
@@ -96,31 +101,31 @@ def _settle(number: re.Match[str], count: bool, scale: float, table_mark: str | 
 
 
 def read_numbers(cells: pd.Series, count: bool = False, scale: float = 1.0, table_mark: str | None = None) -> Numbers:
-    """`count` marks a column of whole amounts. `table_mark` is the decimal mark that the rest of the table shows."""
+    """Parse a column. `count` says that it holds whole amounts, and `table_mark` is the table's decimal mark."""
     nowhere = np.zeros(len(cells), bool)
     if cells.dtype.kind in "iuf" and scale == 1:
         return Numbers(cells.to_numpy(float, na_value=np.nan), nowhere, nowhere)
     text = text_of(cells)
     blank = text.str.lower().isin(BLANKS).to_numpy(bool)
-    doubtful = count and text.str.fullmatch(r"\d{1,3}[.,]\d{3}").any()
+    ambiguous = count and text.str.fullmatch(r"\d{1,3}[.,]\d{3}").any()
     commas, points = (text.str.contains(mark, regex=False).any() for mark in ",.")
-    if scale == 1 and not doubtful and not (commas and points):
+    if scale == 1 and not ambiguous and not (commas and points):
         with suppress(ValueError):
             # Arrow's conversion is exact, which pandas.to_numeric is not.
             plain = text.str.replace(",", ".").mask(blank).astype("float64[pyarrow]")
             return Numbers(floats(plain.to_numpy(float, na_value=np.nan)), blank, nowhere)
-    values, readable = _spelled(cells, text, count, scale, table_mark)
+    values, readable = _parse_cells(cells, text, count, scale, table_mark)
     return Numbers(values, blank, ~readable & ~blank)
 
 
-def _spelled(
+def _parse_cells(
     cells: pd.Series, text: pd.Series, count: bool, scale: float, table_mark: str | None
 ) -> tuple[Floats, Mask]:
-    """The values, and which cells were readable, one distinct cell at a time."""
+    """Parse each distinct cell once, and return the values and which cells were readable."""
     codes, distinct = pd.factorize(text)
     typed = distinct.tolist()
-    numbers = [_split(cell) for cell in typed]
-    column_mark = _shown(numbers) if cells.dtype.kind == "O" else "."
+    numbers = [_match_number(cell) for cell in typed]
+    column_mark = _common_mark(numbers) if cells.dtype.kind == "O" else "."
     values, readable = np.full(len(typed), np.nan), np.ones(len(typed), bool)
     for position, (cell, number) in enumerate(zip(typed, numbers, strict=True)):
         if not number and re.fullmatch(r"[+-]?(nan|inf|infinity)", cell, re.IGNORECASE):
@@ -129,7 +134,7 @@ def _spelled(
             readable[position] = False
         elif len(marks) == 1 or number["digits"].isdigit():
             values[position] = _value(number, min(marks), scale)
-        elif mark := column_mark or _settle(number, count, scale, table_mark):
+        elif mark := column_mark or _guess_mark(number, count, scale, table_mark):
             values[position] = _value(number, mark, scale)
         else:
             raise UserError(

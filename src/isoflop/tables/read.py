@@ -1,4 +1,4 @@
-"""One way in for every table of runs."""
+"""Reads a table of runs from a file, a DataFrame or a W&B project."""
 
 import hashlib
 from collections.abc import Mapping
@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 
 from isoflop.counts import format_flops
+from isoflop.display import Displayed
 from isoflop.errors import UserError
 from isoflop.laws.law import BITS_PER_BYTE, NATS
-from isoflop.tables import filters, formats, names, projects, units
-from isoflop.tables.columns import recognise
+from isoflop.tables import filters, formats, names, units, wandb_project
+from isoflop.tables.columns import detect_columns
 from isoflop.tables.names import Column
 from isoflop.tables.numbers import is_blank
 from isoflop.tables.rows import SIZES, UNFINISHED, convert, reject
+from isoflop.text import plural
 
 FILTERED = "left out by --where"
 
@@ -26,21 +28,30 @@ class Dropped:
     reason: str
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
+@dataclass(frozen=True, eq=False, repr=False)
+class Table(Displayed):
     frame: pd.DataFrame
-    """Indexed by the row's number in the source. Always has the floats params, tokens, flops and loss."""
+    """The usable rows, indexed by their number in the source, with at least params, tokens, flops and loss."""
     dropped: list[Dropped]
     """Every row that is not in `frame`, but for empty ones."""
     notes: list[str]
     source: str
     digest: str
-    """Names the runs' values, whatever the format that they came in."""
+    """A hash of the runs' values, whatever the format that they came in."""
     columns: dict[str, str]
-    """Our name for each column that was recognised, and the table's own."""
+    """The table's own name for each field that was recognised."""
     loss_unit: str
     reading: str
-    """For the user: which column became what, and what was derived."""
+    """A sentence that says which column became which field, and what was derived."""
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.frame.copy()
+
+    def _headline(self) -> str:
+        return f"{plural(len(self.frame), 'run')} from {self.source}, {plural(len(self.dropped), 'row')} dropped"
+
+    def _warnings(self) -> list[str]:
+        return self.notes
 
 
 def read_table(
@@ -65,24 +76,24 @@ def read_table(
     wanted = (reasons == "").to_numpy()
     if not wanted.any():
         raise UserError("No row passes every --where. Leave one of them out.")
-    found, notes = recognise(cells[wanted], columns, need_loss)
+    found, notes = detect_columns(cells[wanted], columns, need_loss)
     frame, given = convert(cells, found, reasons, need_loss)
-    frame = frame.drop(columns=[what for what in columns if what in frame and what not in (*found, *SIZES, "loss")])
+    frame = frame.drop(columns=[field for field in columns if field in frame and field not in (*found, *SIZES, "loss")])
     usable = (reasons == "").to_numpy()
     if not usable.any() or (not need_loss and (wanted & ~usable).any()):
         raise _unusable(reasons[wanted & ~usable], "" if usable.any() else f"No row of {label} can be used. ")
 
     units.check_counts(frame[usable], found, need_loss)
     in_sweep = usable & ~frame["role"].isin(("tune", "check")).to_numpy() if "role" in frame else usable
-    for what in (what for what in names.COMPUTE if what in found):
-        column, excess = found[what], np.where(in_sweep, units.excess(given, what), np.nan)
-        notes += units.check_compute(excess, what, column)
+    for field in (field for field in names.COMPUTE if field in found):
+        column, ratio_to_6nd = found[field], np.where(in_sweep, units.ratio_to_6nd(given, field), np.nan)
+        notes += units.check_compute(ratio_to_6nd, field, column)
         if need_loss:
-            stray = units.strays(excess, given["params"].to_numpy(), what, column)
-            reject(reasons, stray, f"{column.name} is far from 6 × params × tokens:", cells[column.name])
-            usable = usable & ~stray
+            outlier = units.outliers(ratio_to_6nd, given["params"].to_numpy(), field, column)
+            reject(reasons, outlier, f"{column.name} is far from 6 × params × tokens:", cells[column.name])
+            usable = usable & ~outlier
     frame = frame[usable]
-    notes += units.about_epochs(frame, found)
+    notes += units.epoch_notes(frame, found)
     if "loss" in found and need_loss:
         units.check_loss(frame["loss"], found["loss"])
     if "perplexity" in found:
@@ -92,13 +103,13 @@ def read_table(
         Dropped(row, reason) for row, reason in zip(reasons.index[~usable].tolist(), reasons[~usable], strict=True)
     ]
     digest = hashlib.sha256(frame[["params", "tokens", "loss"]].to_numpy().tobytes()).hexdigest()[:12]
-    theirs, unit = {what: column.name for what, column in found.items()}, _unit(found)
+    theirs, unit = {field: column.name for field, column in found.items()}, _unit(found)
     reading = f"Read {label if '://' in label else Path(label).name} as {_reading(found, unit, given[usable])}"
     return Table(frame, dropped, notes, label, digest, theirs, unit, reading)
 
 
 def _unusable(faults: pd.Series, start: str) -> UserError:
-    remedy = "Mend the table, or choose other columns with --column."
+    remedy = "Fix the table, or choose other columns with --column."
     if faults.iloc[0].startswith(UNFINISHED):
         remedy = "If that means finished, keep those rows with --where, and add --column status= to ignore the column."
     return UserError(f"{start}Row {faults.index[0]}: {faults.iloc[0]}. {remedy}")
@@ -112,22 +123,22 @@ def _unit(found: Mapping[str, Column]) -> str:
 
 
 def _reading(found: Mapping[str, Column], unit: str, given: pd.DataFrame) -> str:
-    first = [what for what in (*SIZES, "budget", "loss", "perplexity") if what in found]
-    shown = {found[what].name for what in first}
+    first = [field for field in (*SIZES, "budget", "loss", "perplexity") if field in found]
+    shown = {found[field].name for field in first}
     read = [
-        f"{what} = {found[what].name!r}"
-        + (f" × {format_flops(found[what].scale)}" if found[what].scale != 1 else "")
-        + (f" ({unit})" if what == "loss" else "")
-        for what in first + [what for what in found if found[what].name not in shown]
+        f"{field} = {found[field].name!r}"
+        + (f" × {format_flops(found[field].scale)}" if found[field].scale != 1 else "")
+        + (f" ({unit})" if field == "loss" else "")
+        for field in first + [field for field in found if found[field].name not in shown]
     ]
-    compute = "flops" if "flops" in found else "budget"
+    compute = names.compute_field(found)
     formulas = {"params": f"{compute} / (6 × tokens)", "tokens": f"{compute} / (6 × params)", "flops": "6ND"}
     if not {"params", "tokens"} <= found.keys():
         formulas["flops"] = "budget"
     derived = [
-        f"{what} = {formulas[what]}" + (f" in {count:,} row{'s' * (count > 1)}" if what in found else "")
-        for what in SIZES
-        if (count := int(given[what].isna().sum()))
+        f"{field} = {formulas[field]}" + (f" in {plural(count, 'row')}" if field in found else "")
+        for field in SIZES
+        if (count := int(given[field].isna().sum()))
     ]
     derived += ["loss = ln(perplexity)"] * ("perplexity" in found)
     return f"{', '.join(read)}. Derived: {', '.join(derived) or 'nothing'}."
@@ -136,8 +147,8 @@ def _reading(found: Mapping[str, Column], unit: str, given: pd.DataFrame) -> str
 def _load(source: str | Path | pd.DataFrame, named: list[str]) -> pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         cells = formats.from_frame(source)
-    elif str(source).startswith(projects.SCHEME):
-        cells = projects.read_project(str(source))
+    elif str(source).startswith(wandb_project.SCHEME):
+        cells = wandb_project.read_project(str(source))
     else:
         cells = formats.read_file(Path(source).expanduser(), [name for name in named if name])
     empty = np.ones(len(cells), bool)

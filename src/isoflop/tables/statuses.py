@@ -1,4 +1,4 @@
-"""Whether a row's run finished. Only a word that is known to say so counts."""
+"""Reads whether each row's run finished. Only a word that is known to say so counts."""
 
 import re
 import unicodedata
@@ -17,13 +17,13 @@ _YES, _NO = ("true", "yes", "y", "1", "1.0"), ("false", "no", "n", "0", "0.0", "
 
 
 def _flag_word(name: str) -> str | None:
-    """The status that a column of true and false is named for, as `finished` and `is_crashed` are."""
+    """Return the status that a column of true and false is named for, as `finished` and `is_crashed` are."""
     word = key(name).removeprefix("is").removeprefix("has")
     return word if word in _FINISHED + _NOT_FINISHED else None
 
 
 def _plain(cells: pd.Series) -> pd.Series:
-    """In lower case, and without the marks around a word, as in "Done." or "[OK]"."""
+    """Lower the cells' case, and strip the marks around a word, as in "Done." or "[OK]"."""
     codes, distinct = pd.factorize(cells)
     lower = (unicodedata.normalize("NFKC", cell).lower() for cell in distinct)
     plain = pd.Series([re.sub(r"^[^\w-]+|\W+$", "", cell) or cell for cell in lower], dtype=cells.dtype)
@@ -31,7 +31,7 @@ def _plain(cells: pd.Series) -> pd.Series:
 
 
 def holds_statuses(cells: pd.Series, name: str) -> bool:
-    """For a column whose name is not one of the usual."""
+    """Tell from its values whether a column that is not named `status` holds statuses."""
     text = _plain(cells)
     if key(name) in _EXIT_CODES and text.eq("0").any():
         return True
@@ -41,7 +41,7 @@ def holds_statuses(cells: pd.Series, name: str) -> bool:
 
 
 def read(cells: pd.Series, name: str) -> pd.Series:
-    """With "done" for every way to say finished."""
+    """Normalize a column of statuses, with "done" for every way to say finished."""
     status = _plain(cells)
     if key(name) in _EXIT_CODES:
         status = status.mask(status == "0", "done")

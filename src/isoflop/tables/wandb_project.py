@@ -1,4 +1,4 @@
-"""The runs of a Weights & Biases project, as a table."""
+"""Reads the runs of a Weights & Biases project as a table."""
 
 import os
 import re
@@ -6,15 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from isoflop.errors import UserError
+from isoflop.errors import UserError, one_line
 from isoflop.tables.formats import check_length, from_records
 
 SCHEME = "wandb://"
-MAX_MESSAGE = 300
 
 
 def read_project(address: str) -> pd.DataFrame:
-    """A row for each run, oldest first: its id, name and state, its config and its summary."""
+    """Return a row for each run, oldest first: its id, name and state, its config and its summary."""
     path = address.removeprefix(SCHEME).strip("/")
     if not re.fullmatch(r"[^/]+/[^/]+", path):
         raise UserError(f"{address} does not name a project. Write it as {SCHEME}ENTITY/PROJECT.")
@@ -37,7 +36,7 @@ def read_project(address: str) -> pd.DataFrame:
     except UserError:
         raise
     except Exception as error:  # the client's errors have no common kind
-        cause = " ".join(str(error).split())[:MAX_MESSAGE].rstrip(".")
+        cause = one_line(error)
     if count is None:
         raise UserError(
             f"Cannot read {address}: {cause}. Check the name, that you may see the project, and `wandb login`; "
