@@ -21,7 +21,7 @@ import psutil
 
 from isoflop.config.schema import WandbConfig
 from isoflop.study.folder import Study
-from isoflop.tracking.follow import following
+from isoflop.tracking.sync import following
 
 ISOFLOP = [sys.executable, "-m", "isoflop"]
 os.environ["WANDB_MODE"] = "offline"

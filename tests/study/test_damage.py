@@ -11,7 +11,7 @@ from isoflop.files import digest
 from isoflop.study.fallbacks import Fallback, blame_suspect, fallbacks_of, save_fallback
 from isoflop.study.folder import Study
 from isoflop.study.ledger import spending
-from isoflop.tracking.ledger import Ledger
+from isoflop.tracking.mirror import UploadLog
 from isoflop.training.device import describe
 
 STORED = Path(__file__).parent / "stored/format-1"
@@ -47,7 +47,7 @@ def test_a_damaged_fallback_is_found_again_and_a_damaged_suspect_is_not_blamed(d
 @pytest.mark.parametrize("damage", [b"", b"\0" * 12, b"\xff"])
 def test_a_damaged_record_of_an_upload_is_none(damage, tmp_path):
     plant(tmp_path, damage, "run")
-    assert Ledger(tmp_path).entries == {}
+    assert UploadLog(tmp_path).entries == {}
 
 
 def test_a_study_trains_and_reports_among_damaged_records(cli, tiny, tmp_path, monkeypatch):

@@ -13,8 +13,7 @@ import pytest
 
 from isoflop.config.schema import WandbConfig
 from isoflop.study.folder import Study
-from isoflop.tracking import follow
-from isoflop.tracking.follow import following
+from isoflop.tracking.sync import following
 
 KEY = "5ec7e7" + "a" * 34
 
@@ -105,8 +104,8 @@ def test_an_exception_skips_the_last_pass_and_leaves_nothing(lab, tmp_path, monk
 
 @pytest.mark.parametrize("trouble", ["down", "frozen", "killed"])
 def test_the_block_ends_whatever_wandb_does(lab, monkeypatch, trouble):
-    monkeypatch.setattr(follow, "PATIENCE_SECONDS", 0.5)
-    monkeypatch.setattr("isoflop.tracking.process.LEAVE_SECONDS", 0.1)
+    monkeypatch.setattr("isoflop.tracking.sync.FOLLOW_IDLE_SECONDS", 0.5)
+    monkeypatch.setattr("isoflop.tracking.process.EXIT_SECONDS", 0.1)
     study, said = lab().finish_all().study, []
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -130,13 +129,13 @@ def test_disabled_starts_nothing(lab, monkeypatch, mode, variable):
 
 
 def test_the_command_itself_never_imports_wandb():
-    code = "import sys, isoflop.tracking.follow, isoflop.tracking.sync; sys.exit('wandb' in sys.modules)"
+    code = "import sys, isoflop.tracking.sync; sys.exit('wandb' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_ctrl_c_skips_a_long_wait_and_nothing_else(lab, monkeypatch):
-    monkeypatch.setattr("isoflop.tracking.process.BRIEF_SECONDS", 0)
-    monkeypatch.setattr("isoflop.tracking.process.LEAVE_SECONDS", 0.1)
+    monkeypatch.setattr("isoflop.tracking.process.QUIET_SECONDS", 0)
+    monkeypatch.setattr("isoflop.tracking.process.EXIT_SECONDS", 0.1)
     said = []
 
     def say(text):

@@ -44,6 +44,7 @@ def test_the_command_logs_the_numbers_of_runs_csv_and_a_second_writes_nothing(cl
     before = snapshot(study.path)
     again = sync(study.path)
     assert (again.runs, again.written, again.problem) == (2, 0, None)
+    assert repr(again) == f"<SyncResult: {first.out.strip()}>"
     assert snapshot(study.path) == before
 
 

@@ -17,7 +17,7 @@ from wandb_workspaces.workspaces import _api
 
 from isoflop.study.claims import hold
 from isoflop.tables.read import read_table
-from isoflop.tracking import client, passes
+from isoflop.tracking import client, mirror
 from isoflop.tracking.client import choose_destination
 
 KEY = "5ec7e7" + "a" * 34
@@ -142,7 +142,7 @@ def test_without_a_workspace_the_link_is_the_groups_and_the_next_sync_tries_agai
 
 
 def test_logging_catches_up_when_the_server_comes_back(server, here, lab, monkeypatch):
-    monkeypatch.setattr(passes, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(mirror, "RETRY_SECONDS", 0)
     made, server.down, ending, problems = lab().finish_all(), True, Event(), []
 
     def tell(report):
@@ -151,7 +151,7 @@ def test_logging_catches_up_when_the_server_comes_back(server, here, lab, monkey
         if report.url:
             ending.set()
 
-    passes.keep_up([made.study], here.destination("online"), tell, ending, Event())
+    mirror.mirror_studies([made.study], here.destination("online"), tell, ending, Event())
     assert problems[:2] == ["connection refused"] * 2 and problems[-1] is None
     assert held(server) == whole(made)
 
@@ -200,7 +200,7 @@ def test_the_real_client_tries_a_closed_port_afresh_and_writes_no_key(here, lab,
         monkeypatch.setenv("WANDB_API_KEY", KEY)
         monkeypatch.delenv("WANDB_MODE")
         monkeypatch.setattr(client, "INIT_SECONDS", 0.3)
-        monkeypatch.setattr(passes, "RETRY_SECONDS", 0)
+        monkeypatch.setattr(mirror, "RETRY_SECONDS", 0)
         study, ending, problems = lab(budgets=(2e10,)).finish_all().study, Event(), []
 
         def tell(report):
@@ -208,7 +208,7 @@ def test_the_real_client_tries_a_closed_port_afresh_and_writes_no_key(here, lab,
                 problems.append(report.problem)
                 ending.set()
 
-        passes.keep_up([study], choose_destination(), tell, ending, Event())
+        mirror.mirror_studies([study], choose_destination(), tell, ending, Event())
     assert len(problems) == 2 and all("connection refused" in problem for problem in problems), problems
     assert len(list(study.path.glob("wandb/run-*"))) == 1
     assert not [file for file in study.path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import isoflop
 from isoflop.data.batches import held_out
 
 
@@ -38,4 +39,6 @@ def test_a_disk_that_fills_leaves_no_half_folder(cpu, bench, cli, tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
         assert done.code == 2 and "Cannot write to" in done.err and "File too large" in done.err
         assert not (tmp_path / "models").exists()
-    assert cli("export", trained.study.path, "--out", tmp_path / "models/one").code == 0
+    exported = isoflop.export(trained.study.path, tmp_path / "models/one")
+    assert (exported.path / "config.json").exists()
+    assert repr(exported) == f"<ExportedModel: run {exported.run.id} ({exported.run.name}) in {exported.path}>"

@@ -24,7 +24,7 @@ from isoflop.sweep.conclude import Conclusion, conclude
 from isoflop.sweep.goal import Course, Goal
 from isoflop.sweep.rounds import in_order, pending, prepare_tokens, shared_cap, tasks_for
 from isoflop.sweep.signals import interruptible, outliving_terminal
-from isoflop.tracking.follow import following
+from isoflop.tracking.sync import following
 
 MAX_REPAIRS = 2
 

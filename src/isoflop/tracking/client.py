@@ -1,4 +1,4 @@
-"""Where runs go, and how the W&B client is set up for them."""
+"""Chooses where runs go, and opens them there with the W&B client."""
 
 import json
 import os
@@ -14,13 +14,13 @@ from wandb.sdk.lib.wbauth import read_netrc_auth
 
 from isoflop.config.schema import WandbConfig
 from isoflop.study.folder import Study
-from isoflop.tracking.report import Mode
+from isoflop.tracking.result import Mode
 
 INIT_SECONDS = 20.0
 FINISH_SECONDS = 120.0
 MAX_DELETIONS = 20
 
-PRIVATE: dict[str, Any] = {
+PRIVACY_SETTINGS: dict[str, Any] = {
     "console": "off",
     "disable_git": True,
     "save_code": False,
@@ -32,10 +32,10 @@ PRIVATE: dict[str, Any] = {
 }
 """The client's defaults record the command line, output and git diff, which may hold corpus text or a credential."""
 
-LOST = re.compile(
+UPLOAD_ERROR = re.compile(
     r"filestream: fatal|file transfer: upload|runfiles: (CreateRunFiles|upload)|(runupserter|sender): fail"
 )
-"""How wandb-core's log begins an error that lost points, a file, the config or an artifact."""
+"""This matches an error in wandb-core's log that lost points, a file, the config or an artifact."""
 
 
 class Rejected(wandb.Error):
@@ -52,7 +52,7 @@ class Destination:
 
 
 def choose_destination() -> Destination:
-    """What W&B's variables and settings files ask for; offline for a user who is not logged in. Makes no request."""
+    """Read W&B's variables and settings files, without a request. A user who is not logged in goes offline."""
     settings = wandb.Settings()
     settings.update_from_system_settings()
     settings.update_from_env_vars(dict(os.environ))
@@ -67,7 +67,7 @@ def group(study: Study) -> str:
 
 
 def folders(study: Study, mode: Mode, run_id: str) -> list[Path]:
-    """The client's folders for a run."""
+    """List the folders that the client has made for a run."""
     return list(study.path.glob(f"wandb/{'offline-' if mode == 'offline' else ''}run-*-{run_id}*"))
 
 
@@ -77,7 +77,7 @@ def check_uploads(study: Study, run_id: str) -> None:
         for line in (folder / "logs" / "debug-internal.log").read_bytes().splitlines():
             with suppress(ValueError):  # a line that is being written
                 entry = json.loads(line) if b'"ERROR' in line else {}
-                if entry.get("level", "").startswith("ERROR") and LOST.match(entry["msg"]):
+                if entry.get("level", "").startswith("ERROR") and UPLOAD_ERROR.match(entry["msg"]):
                     cause = re.sub(r"\?\S+", "", entry["msg"])  # an upload's address is signed
                     raise Rejected(f"an upload was not accepted ({cause})")
 
@@ -85,14 +85,14 @@ def check_uploads(study: Study, run_id: str) -> None:
 def open_run(
     study: Study, destination: Destination, run_id: str, name: str, job_type: str, config: dict[str, Any]
 ) -> wandb.Run:
-    """The one run with this id. Its `step` is the first that it lacks.
+    """Create or resume the run with this id. Its `step` is the first that it lacks.
 
     Each `init` makes a new folder, so earlier ones go. Offline, the run then starts again from its first point.
     """
     for folder in folders(study, destination.mode, run_id):
         shutil.rmtree(folder)
     settings = wandb.Settings(
-        **PRIVATE,
+        **PRIVACY_SETTINGS,
         symlink=False,
         init_timeout=INIT_SECONDS,
         finish_timeout=FINISH_SECONDS,

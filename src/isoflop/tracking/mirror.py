@@ -1,39 +1,68 @@
-"""One study's runs in W&B, brought up to date pass by pass."""
+"""Keeps W&B up to date with studies' folders, and tries again after a failure."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
+from threading import Event
 from typing import Any, Self
 from urllib.parse import quote
 
 import wandb
 
-from isoflop.files import digest
+from isoflop.errors import one_line
+from isoflop.files import digest, read_if_sound, write_atomic
 from isoflop.planning.runs import Run
 from isoflop.study import table
 from isoflop.study.claims import hold
 from isoflop.study.folder import Study
 from isoflop.study.records import Result, Status
-from isoflop.tracking import content, fit_run
+from isoflop.tracking import fit_run, train_run
 from isoflop.tracking.client import Destination, Rejected, check_uploads, folders, group, open_run
-from isoflop.tracking.ledger import Ledger
-from isoflop.tracking.report import Report, describe
+from isoflop.tracking.result import SyncResult
+
+Send = Callable[[SyncResult], None]
 
 THREADS = {"online": 8, "offline": 1}
-"""Opening and closing a run each wait for the server."""
+"""Online runs are sent in parallel, since opening and closing one each wait for the server."""
+PAUSE_SECONDS = 2.0
+RETRY_SECONDS = 30.0
+MAX_CPU_SHARE = 0.02
+"""Reading folders takes at most this share of one core, however many runs they hold."""
+
+
+class UploadLog:
+    """Records what one destination holds. It only saves work: without it, runs are resumed or written again.
+
+    Each entry is a file, so that a write costs the same in a study of any size.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        found = {file.name: read_if_sound(file, bytes.decode) for file in folder.glob("[!.]*")}
+        self.entries = {name: value for name, value in found.items() if value and value.isprintable()}
+
+    def write(self, name: str, value: str) -> None:
+        write_atomic(self._folder / name, value, durable=False)
+        self.entries[name] = value
+
+    def forget(self, name: str) -> None:
+        (self._folder / name).unlink(missing_ok=True)
+        self.entries.pop(name, None)
 
 
 class Mirror:
-    """A run is open in W&B while it trains. Once it is closed, the ledger has a digest of what it was sent."""
+    """Mirrors one study. A run is open in W&B while it trains; once closed, the UploadLog has a digest of it."""
 
-    _ledger: Ledger
+    _uploads: UploadLog
 
-    def __init__(self, study: Study, destination: Destination, tell: Callable[[Report], None]) -> None:
-        self._study, self._destination, self._tell = study, destination, tell
+    def __init__(self, study: Study, destination: Destination, send: Send) -> None:
+        self._study, self._destination, self._send = study, destination, send
         self._folder, self._prefix = study.path / "wandb", f"{study.identity.uid}-"
-        self._place = digest([destination.server, destination.entity, destination.project])
+        self._destination_id = digest([destination.server, destination.entity, destination.project])
         self._stack, self._claimed = ExitStack(), False
         self._open: dict[str, wandb.Run] = {}
         self._written: set[str] = set()
@@ -46,32 +75,33 @@ class Mirror:
 
     def __exit__(self, *_: object) -> None:
         with self._stack, ThreadPoolExecutor(THREADS[self._destination.mode]) as pool:
-            for run_id in list(self._open):  # errors are dropped: the next pass resumes these runs in any case
+            for run_id in list(self._open):  # errors are dropped: the next update resumes these runs in any case
                 pool.submit(self._close, run_id, "running", None)
 
     def update(self, last: bool) -> bool:
-        """One pass, and whether it went well. The `last` closes every run, and logs the fit now that it is whole."""
+        """Send what has changed, and say whether that worked. The `last` update closes every run and logs the fit."""
         try:
             if self._claim():
-                self._run_all([*self._training(last), *([self._log_fit] if last else [])])
-                self._lay_out()
+                self._run_all([*self._pending_updates(last), *([self._log_fit] if last else [])])
+                self._save_workspace()
             self._problem = None
         except Exception as error:  # the client raises all kinds, and none of them may end a watch
-            self._problem = describe(error)
+            self._problem = one_line(error)
         self._report()
         return self._problem is None
 
     def _claim(self) -> bool:
-        """One claim for each mode, so that a job that logs offline never gives way to a watch on the login node."""
+        """Claim the study for this mode alone, so that a job logging offline never yields to a login node's watch."""
         mode = self._destination.mode
         if not self._claimed and self._stack.enter_context(hold(self._folder / f"{mode}.claim")):
-            self._ledger = Ledger(self._folder / "logged" / (self._place if mode == "online" else mode))
-            self._url, self._claimed = self._ledger.entries.get("workspace") or self._ledger.entries.get("group"), True
+            self._uploads = UploadLog(self._folder / "logged" / (self._destination_id if mode == "online" else mode))
+            self._url = self._uploads.entries.get("workspace") or self._uploads.entries.get("group")
+            self._claimed = True
         return self._claimed
 
     def _report(self) -> None:
-        known = {*self._ledger.entries, *self._open} if self._claimed else set()
-        report = Report(
+        known = {*self._uploads.entries, *self._open} if self._claimed else set()
+        report = SyncResult(
             study=str(self._study.path),
             mode=self._destination.mode,
             logged_in=self._destination.logged_in,
@@ -82,10 +112,10 @@ class Mirror:
             busy=not self._claimed,
             problem=self._problem,
         )
-        self._tell(report)
+        self._send(report)
 
     def _run_all(self, work: list[Callable[[], None]]) -> None:
-        """A failure cancels what has not begun: when the server is down, each would wait out its own time limit.
+        """Run the uploads. A failure cancels the rest, since with the server down each would wait out its time limit.
 
         One run that the server rejects holds up no other.
         """
@@ -104,9 +134,9 @@ class Mirror:
             raise rejected
 
     def _version(self, *contents: Any) -> str:
-        return digest([self._place, *contents])
+        return digest([self._destination_id, *contents])
 
-    def _training(self, last: bool) -> Iterator[Callable[[], None]]:
+    def _pending_updates(self, last: bool) -> Iterator[Callable[[], None]]:
         wanted = set()
         for run, status, result in self._study.states():
             wanted.add(run_id := self._prefix + run.id)
@@ -114,7 +144,7 @@ class Mirror:
                 continue
             reached = asdict(result) if result else max((point.step for point in self._study.curve(run)), default=0)
             version = self._version(run.role, run.budget, status, reached)
-            if self._ledger.entries.get(run_id) != version:
+            if self._uploads.entries.get(run_id) != version:
                 yield partial(self._log_run, run, status, result, version, stay=status == "running" and not last)
         for run_id in self._open.keys() - wanted:
             yield partial(self._close, run_id, "queued", None)
@@ -124,17 +154,17 @@ class Mirror:
         return progress is not None and progress.run == run.id
 
     def _log_run(self, run: Run, status: Status, result: Result | None, version: str, stay: bool) -> None:
-        run_id, config = self._prefix + run.id, content.config(self._study, run)
+        run_id, config = self._prefix + run.id, train_run.config(self._study, run)
         if run_id not in self._open:
             opened = self._begin(run_id, run.name, "train" if run.role == "sweep" else run.role, config)
-            for section in dict.fromkeys(metric.partition("/")[0] for metric in content.CURVES):
+            for section in dict.fromkeys(metric.partition("/")[0] for metric in train_run.CURVES):
                 opened.define_metric(f"{section}/*", step_metric="tokens")
         logged = self._open[run_id]
         first = logged.step
         for point in self._study.curve(run):
             if point.step >= first:
-                logged.log(content.history(run, point), step=point.step, commit=True)
-        summary = content.summary(table.row(self._study.manifest, run, status, result), config)
+                logged.log(train_run.history(run, point), step=point.step, commit=True)
+        summary = train_run.summary(table.row(self._study.manifest, run, status, result), config)
         logged.summary.update(summary | ({"diverged": result.reason} if result and result.reason else {}))
         if stay:
             self._check(run_id)
@@ -143,18 +173,18 @@ class Mirror:
 
     def _log_fit(self) -> None:
         run_id, fit = self._prefix + "fit", fit_run.read(self._study)
-        if fit and self._ledger.entries.get(run_id) != (version := self._version(fit.digest)):
-            logged = self._begin(run_id, f"fit {self._study.identity.name}", "fit", content.study_config(self._study))
+        if fit and self._uploads.entries.get(run_id) != (version := self._version(fit.digest)):
+            logged = self._begin(run_id, f"fit {self._study.identity.name}", "fit", train_run.study_config(self._study))
             fit_run.log(logged, self._study, fit)
             self._close(run_id, "done", version)
 
     def _begin(self, run_id: str, name: str, job_type: str, config: dict[str, Any]) -> wandb.Run:
-        self._ledger.forget(run_id)
+        self._uploads.forget(run_id)
         run = self._open[run_id] = open_run(self._study, self._destination, run_id, name, job_type, config)
         self._written.add(run_id)
         if self._destination.mode == "online" and not self._url:
-            self._ledger.write("entity", run.entity)
-            self._ledger.write("group", f"{run.project_url}/groups/{quote(group(self._study), safe='')}")
+            self._uploads.write("entity", run.entity)
+            self._uploads.write("group", f"{run.project_url}/groups/{quote(group(self._study), safe='')}")
         return run
 
     def _close(self, run_id: str, status: Status, version: str | None) -> None:
@@ -164,7 +194,7 @@ class Mirror:
         run.finish(exit_code=0 if status == "done" else 1)
         self._check(run_id)
         if version:
-            self._ledger.write(run_id, version)
+            self._uploads.write(run_id, version)
         for folder in folders(self._study, "offline", run_id) if self._destination.mode == "online" else ():
             (folder / f"run-{run_id}.wandb.synced").touch()  # so that `wandb sync` passes over the offline copy
 
@@ -172,14 +202,47 @@ class Mirror:
         if self._destination.mode == "online":
             check_uploads(self._study, run_id)
 
-    def _lay_out(self) -> None:
+    def _save_workspace(self) -> None:
         """Save the study's workspace, once there is a project to save it in. Failing that, the group has a page."""
-        entries = self._ledger.entries
+        entries = self._uploads.entries
         if "group" in entries and "workspace" not in entries and not self._no_workspace:
-            from isoflop.tracking.workspace import save
+            from isoflop.tracking.workspace import workspace
 
             try:
-                self._url = save(self._study, entries["entity"], self._destination.project)
-                self._ledger.write("workspace", self._url)
+                view = workspace(self._study, entries["entity"], self._destination.project)
+                self._url = str(view.save().url)  # type: ignore[no-untyped-call]
+                self._uploads.write("workspace", self._url)
             except Exception as error:
-                self._url, self._no_workspace = entries["group"], describe(error)
+                self._url, self._no_workspace = entries["group"], one_line(error)
+
+
+def mirror_studies(
+    studies: Sequence[Study], destination: Destination, send: Send, ending: Event, abandoned: Event
+) -> None:
+    """Update W&B until `ending` is set, and then a last time unless the command has `abandoned` this process."""
+    if destination.mode == "disabled":
+        for study in studies:
+            send(SyncResult(str(study.path), "disabled"))
+        return
+    while not abandoned.is_set():
+        with ExitStack() as stack:
+            mirrors = [stack.enter_context(Mirror(study, destination, send)) for study in studies]
+            if _update_until(mirrors, ending):
+                for mirror in () if abandoned.is_set() else mirrors:
+                    mirror.update(last=True)
+                return
+        # After a failed `init`, wandb-core holds that the id "is in use", so the next try needs a new one.
+        with suppress(Exception, SystemExit):
+            wandb.teardown()
+        ending.wait(RETRY_SECONDS)
+
+
+def _update_until(mirrors: Sequence[Mirror], ending: Event) -> bool:
+    """Update the mirrors again and again. Returns True at the `ending`, and False after an update that failed."""
+    while not ending.is_set():
+        start = time.thread_time()
+        sound = [mirror.update(last=False) for mirror in mirrors]
+        if not all(sound):
+            return False
+        ending.wait(max(PAUSE_SECONDS, (time.thread_time() - start) / MAX_CPU_SHARE))
+    return True

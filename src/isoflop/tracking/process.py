@@ -1,4 +1,4 @@
-"""The command's side of the logging process. Whatever W&B does in there, the command can go on, and can end it."""
+"""Starts, hears and ends the logging process, so that nothing W&B does can hold up the command."""
 
 import json
 import os
@@ -14,20 +14,20 @@ import psutil
 
 from isoflop.config.schema import WandbConfig
 from isoflop.study.folder import Study
-from isoflop.tracking.report import Report
+from isoflop.tracking.result import SyncResult
 
-LEAVE_SECONDS = 1.0
-"""What the process gets to close its open runs, once the command has gone."""
-BRIEF_SECONDS = 3.0
-"""The last pass gets this long without a word to the user, even from a W&B that is already failing."""
+EXIT_SECONDS = 1.0
+"""The process has this long to close its open runs, once the command has gone."""
+QUIET_SECONDS = 3.0
+"""The last update gets this long without a word to the user, even from a W&B that is already failing."""
 
-FOREIGN = ("RUN_ID", "SERVICE", "SWEEP_", "LAUNCH", "CONFIG_PATHS", "RESUME", "FORK_FROM", "DOCKER", "GIT_")
-"""WANDB_ variables that describe some other run. Under a sweep agent's, the client ignores the ids that it is given."""
+OTHER_RUN_VARIABLES = ("RUN_ID", "SERVICE", "SWEEP_", "LAUNCH", "CONFIG_PATHS", "RESUME", "FORK_FROM", "DOCKER", "GIT_")
+"""These WANDB_ variables describe some other run. Under a sweep agent's, the client ignores the ids it is given."""
 
 
 def environment(settings: WandbConfig) -> dict[str, str]:
-    """As in `wandb.init`, what the config sets outranks W&B's variables and settings files, which fill in the rest."""
-    foreign = tuple(f"WANDB_{name}" for name in FOREIGN)
+    """Build the process's environment. As in `wandb.init`, the config outranks W&B's variables and settings files."""
+    foreign = tuple(f"WANDB_{name}" for name in OTHER_RUN_VARIABLES)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     chosen = {
         f"WANDB_{key.upper()}": getattr(settings, key)
@@ -39,22 +39,22 @@ def environment(settings: WandbConfig) -> dict[str, str]:
 
 
 def kill_descendants(pid: int) -> None:
-    """wandb-core starts a session of its own, so no signal to a process group reaches it."""
+    """Kill a process's descendants one by one: wandb-core starts its own session, out of a process group's reach."""
     with suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 process.kill()
 
 
-class Logger:
-    """Speaks to `isoflop.tracking.serve`: a line on its input asks for the last pass, and the input's end stops it."""
+class LoggerProcess:
+    """Speaks to `isoflop.tracking.serve`. A line on its input asks for the last update, and closing that stops it."""
 
     def __init__(
         self, child: subprocess.Popen[bytes], studies: Sequence[Study], say: Callable[[str], None], live: bool
     ) -> None:
         self._child, self._say = child, say
-        self._reports = {str(study.path): Report(str(study.path)) for study in studies}
-        self._heard, self._finishing, self._done = time.monotonic(), not live, False
+        self._reports = {str(study.path): SyncResult(str(study.path)) for study in studies}
+        self._last_report, self._finishing, self._done = time.monotonic(), not live, False
         self._said: set[str] = set()
         self._ended = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -67,8 +67,8 @@ class Logger:
                 if (fields := json.loads(line)) is None:
                     self._done = True
                     return
-                report = Report(**fields)
-                self._reports[report.study], self._heard = report, time.monotonic()
+                report = SyncResult(**fields)
+                self._reports[report.study], self._last_report = report, time.monotonic()
                 if report.url:
                     self.say_once(report.url, f"W&B: {report.url}")
                 if report.problem:
@@ -80,26 +80,26 @@ class Logger:
             self._say(text)
 
     @property
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[SyncResult]:
         return list(self._reports.values())
 
     def is_alive(self) -> bool:
         return not self._ended.is_set()
 
-    def finish(self, patience: float, limit: float) -> list[Report]:
-        """Have the rest logged. Gives up after `patience` seconds without progress, or `limit` seconds in all."""
+    def finish(self, idle_limit: float, limit: float) -> list[SyncResult]:
+        """Have the rest logged. Gives up after `idle_limit` seconds without progress, or `limit` seconds in all."""
         assert self._child.stdin
         self._finishing, start = True, time.monotonic()
         with suppress(BrokenPipeError):
             self._child.stdin.write(b"\n")
 
         def is_worth_waiting() -> bool:
-            in_time = time.monotonic() < min(self._heard + patience, start + limit)
+            in_time = time.monotonic() < min(self._last_report + idle_limit, start + limit)
             return self.is_alive() and in_time and not any(report.problem for report in self.reports)
 
         why = "it did not answer in time"
         try:
-            self._ended.wait(min(patience, BRIEF_SECONDS))
+            self._ended.wait(min(idle_limit, QUIET_SECONDS))
             if is_worth_waiting():
                 self._say("Waiting for W&B. Ctrl-C skips that, and loses nothing.")
             while is_worth_waiting():
@@ -113,8 +113,10 @@ class Logger:
 
 
 @contextmanager
-def logger(studies: Sequence[Study], settings: WandbConfig, say: Callable[[str], None], live: bool) -> Iterator[Logger]:
-    """Runs the process for as long as the block. Unless it is `live`, it makes one pass and ends."""
+def start_logger(
+    studies: Sequence[Study], settings: WandbConfig, say: Callable[[str], None], live: bool
+) -> Iterator[LoggerProcess]:
+    """Run the logging process for as long as the block. Unless it is `live`, it makes one update and ends."""
     paths = [str(study.path) for study in studies]
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "isoflop.tracking.serve", "live" if live else "once", *paths],
@@ -128,12 +130,12 @@ def logger(studies: Sequence[Study], settings: WandbConfig, say: Callable[[str],
     )
     assert child.stdin
     try:
-        yield Logger(child, studies, say, live)
+        yield LoggerProcess(child, studies, say, live)
     finally:
         try:
             child.stdin.close()
             with suppress(subprocess.TimeoutExpired):
-                child.wait(2 * LEAVE_SECONDS)
+                child.wait(2 * EXIT_SECONDS)
         finally:
             if child.poll() is None:
                 kill_descendants(child.pid)

@@ -1,4 +1,4 @@
-"""The logging process: `python -m isoflop.tracking.serve live|once STUDY...`. Its other end is `process.Logger`."""
+"""The logging process, which `process.py` starts: `python -m isoflop.tracking.serve live|once STUDY...`."""
 
 import json
 import os
@@ -12,16 +12,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
+from isoflop.errors import one_line
 from isoflop.study.folder import Study
-from isoflop.tracking.process import LEAVE_SECONDS, kill_descendants
-from isoflop.tracking.report import Report, describe
+from isoflop.tracking.process import EXIT_SECONDS, kill_descendants
+from isoflop.tracking.result import SyncResult
 
 NICENESS = 5
-"""Any nicer, and a busy machine would keep the command waiting for the last pass."""
+"""With a higher niceness, a busy machine would keep the command waiting for the last update."""
 
 
-def leave(scratch: str) -> NoReturn:
-    """The client's own way out waits for a server that is down."""
+def exit_now(scratch: str) -> NoReturn:
+    """Exit without the client's own shutdown, which waits for a server that is down."""
     kill_descendants(os.getpid())
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
@@ -33,27 +34,27 @@ def main(kind: str, *paths: str) -> None:
     scratch = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="isoflop-")
     reports = os.dup(1)
     os.dup2(2, 1)  # what the client prints is not a report
-    ending, gone = threading.Event(), threading.Event()
+    ending, abandoned = threading.Event(), threading.Event()
 
     def listen() -> None:
-        """The pipe closes however the command ends."""
+        """Follow the command's pipe, which closes however the command ends."""
         while os.read(0, 1):
             ending.set()
-        gone.set()
+        abandoned.set()
         ending.set()
-        time.sleep(LEAVE_SECONDS)
-        leave(scratch)
+        time.sleep(EXIT_SECONDS)
+        exit_now(scratch)
 
-    def tell(report: Report | None) -> None:
+    def send(report: SyncResult | None) -> None:
         with suppress(BrokenPipeError):
             os.write(reports, json.dumps(report and asdict(report)).encode() + b"\n")
 
     threading.Thread(target=listen, daemon=True).start()
-    # To make a table, the client would import pandas, which takes longer than all the rest of the last pass.
+    # To make a table, the client would import pandas, which takes longer than all the rest of the last update.
     sys.modules["pandas"] = None  # type: ignore[assignment]
     try:
         from isoflop.tracking.client import choose_destination
-        from isoflop.tracking.passes import keep_up
+        from isoflop.tracking.mirror import mirror_studies
 
         destination = choose_destination()
         # The client logs any config-defaults.yaml in the working folder, whose wandb/settings has now been read.
@@ -61,12 +62,12 @@ def main(kind: str, *paths: str) -> None:
         os.chdir(scratch)
         if kind == "once":
             ending.set()
-        keep_up([Study.open(Path(path)) for path in paths], destination, tell, ending, gone)
+        mirror_studies([Study.open(Path(path)) for path in paths], destination, send, ending, abandoned)
     except Exception as error:
         for path in paths:
-            tell(Report(path, problem=describe(error)))
-    tell(None)
-    leave(scratch)
+            send(SyncResult(path, problem=one_line(error)))
+    send(None)
+    exit_now(scratch)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def _sections(study: Study) -> dict[str, list[Any]]:
         "Speed": [
             _runs("MFU against size", "params", "mfu", "budget"),
             _runs("FLOP/s against size", "params", "flops_per_second", "budget"),
-            _curve("Tokens a second", "tokens", "speed/tokens_per_second"),
+            _curve("Tokens per second", "tokens", "speed/tokens_per_second"),
             _curve("MFU", "tokens", "speed/mfu"),
         ],
         **({"Experts": [*experts]} if study.identity.model.experts else {}),
@@ -78,8 +78,3 @@ def workspace(study: Study, entity: str, project: str) -> ws.Workspace:
             filters=ws.And(ws.Config("study_uid") == study.identity.uid), pinned_columns=list(COLUMNS)
         ),
     )
-
-
-def save(study: Study, entity: str, project: str) -> str:
-    """Returns its link."""
-    return str(workspace(study, entity, project).save().url)  # type: ignore[no-untyped-call]

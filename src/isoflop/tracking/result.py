@@ -1,28 +1,25 @@
-"""How far W&B has got with a study, as data and in words."""
+"""What `sync` returns: how much of a study W&B holds, and the message that says so."""
 
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from isoflop.text import plural, printable
+
 Mode = Literal["online", "offline", "disabled"]
-MAX_MESSAGE = 300
 
 
-def describe(error: Exception) -> str:
-    return " ".join(str(error).split())[:MAX_MESSAGE].rstrip(".") or type(error).__name__
-
-
-@dataclass(frozen=True)
-class Report:
+@dataclass(frozen=True, repr=False)
+class SyncResult:
     study: str
     mode: Mode | None = None
-    """None if the client never got as far as choosing one."""
+    """The mode is None if the client never got as far as choosing one."""
     logged_in: bool = False
     runs: int = 0
     """The runs that W&B holds, the fit among them."""
     written: int = 0
-    """How many of them this command wrote to."""
+    """How many runs this command wrote to."""
     url: str | None = None
     no_workspace: str | None = None
     """Why the study's workspace could not be saved. `url` is then its group's page."""
@@ -31,11 +28,14 @@ class Report:
     problem: str | None = None
     """Why W&B may be behind the folder."""
 
+    def __repr__(self) -> str:
+        return f"<SyncResult: {printable(str(self))}>"
+
     def __str__(self) -> str:
         path, here = Path(self.study), Path.cwd()
         folder = path.relative_to(here) if path.is_relative_to(here) else path
         again = f"isoflop sync {shlex.quote(str(folder))}"
-        runs = f"{self.runs} run{'' if self.runs == 1 else 's'}"
+        runs = plural(self.runs, "run")
         if self.problem:
             return f"W&B is behind: {self.problem}. Nothing is lost. To catch up: {again}"
         if self.busy:

@@ -1,6 +1,6 @@
-"""What a training run's config, curves and summary hold. They go by the names of runs.csv."""
+"""A training run as a W&B run: its config, curves and summary, which use the names of runs.csv."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from isoflop.config.fields import to_plain
@@ -19,15 +19,11 @@ CURVES = {
     "experts/balance_loss": "balance_loss",
     "experts/load": "expert_load",
 }
-"""Each metric's field of a Point."""
-
-
-def _flat(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"{prefix}_{key}", value) for key, value in values.items() if value is not None)
+"""CURVES maps each W&B metric to its field of a Point."""
 
 
 def study_config(study: Study) -> dict[str, Any]:
-    """Names and ids only: a path or a source's settings could hold anything."""
+    """Describe a study by names and ids only, since a path or a source's settings could hold a secret."""
     identity, manifest = study.identity, study.manifest
     return {
         "study": identity.name,
@@ -43,11 +39,11 @@ def study_config(study: Study) -> dict[str, Any]:
 
 
 def config(study: Study, run: Run) -> dict[str, Any]:
-    """What was decided before the run began."""
+    """Collect what was decided before the run began."""
     row = table.row(study.manifest, run, "queued", None)
     planned = {key: value for key, value in row.items() if value is not None and key != "status"}
-    hyper = {key: value for key, value in to_plain(run.hyper).items() if key not in planned}
-    return planned | {"tokens_per_param": run.tokens / run.params} | study_config(study) | dict(_flat("hyper", hyper))
+    hyper = {f"hyper_{key}": value for key, value in to_plain(run.hyper).items() if key not in planned}
+    return planned | {"tokens_per_param": run.tokens / run.params} | study_config(study) | hyper
 
 
 def history(run: Run, point: Point) -> dict[str, float]:
@@ -57,5 +53,5 @@ def history(run: Run, point: Point) -> dict[str, float]:
 
 
 def summary(row: Mapping[str, Any], planned: Mapping[str, Any]) -> dict[str, Any]:
-    """The status, and what was measured."""
+    """Pick the status and the measurements out of a row of runs.csv."""
     return {key: value for key, value in row.items() if value is not None and key not in planned}
