@@ -25,7 +25,7 @@ from isoflop.config.fields import to_plain
 from isoflop.data import pipeline, shards
 from isoflop.data.readers import tabular
 from isoflop.data.sources import downloads, hub
-from isoflop.data.prepare import download, prepare
+from isoflop.data.prepare import prepare
 from isoflop.data.pipeline import make_manifests
 from isoflop.errors import UserError
 tabular.ROWS_AT_A_TIME = 4
@@ -63,7 +63,7 @@ def test_only_what_the_plan_needs_is_downloaded_and_the_rest_is_offline(hub, con
     printed = hub.run(f"""{SETUP}
 hub.CURSORS = 4
 [manifest] = make_manifests([config()], "{cache}")
-download(manifest, config(), "{cache}", 300_000, seq_len=32)
+prepare(manifest, config(), "{cache}", 300_000, seq_len=32, download_only=True)
 print(json.dumps(to_plain(manifest)))""")
     assert hub.server.sent < 0.25 * (hub.folder / "train.parquet").stat().st_size
     assert not (cache / "tokens").exists()

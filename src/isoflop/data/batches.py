@@ -67,7 +67,7 @@ class _SourceStream:
         self._windows = functools.lru_cache(maxsize=3)(self._open)
 
     def _read_headers(self, position: int) -> None:
-        """Reads headers until `position` is known to be in the first epoch, or that epoch's length is known."""
+        """Read headers until `position` is known to be in the first epoch, or that epoch's length is known."""
         while self.total <= position and not self.is_complete:
             chunk = read_header(chunk_path(self.source, self.cache_dir, len(self.chunks)))
             count = chunk.windows(self.seq_len)

@@ -47,7 +47,7 @@ def _choose(corpus: Corpus, size: int, max_share: float) -> list[bytes]:
 
 
 def _excerpts(documents: list[bytes], size: int) -> list[bytes]:
-    """Cuts the longest documents to one length, the greatest that keeps the total within `size`."""
+    """Cut the longest documents to one length, the greatest that keeps the total within `size`."""
     lengths = np.sort([len(document) for document in documents])
     shorter = np.cumsum(lengths) - lengths
     cap = max(4, int(np.max((size - shorter) // np.arange(len(lengths), 0, -1))))

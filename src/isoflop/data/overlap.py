@@ -105,7 +105,7 @@ def measure_overlap(
 
 
 def record_overlap(study: Path, manifest: Manifest, cache_dir: Path, tokens: int, seq_len: int) -> None:
-    """Brings a study's measurement up to date. No chunk is searched twice."""
+    """Bring a study's measured overlap up to date. No chunk is searched twice."""
     known = read_overlap(study)
     if (measured := measure_overlap(manifest, cache_dir, tokens, seq_len, known)) != known:
         write_atomic(study / FILE, json.dumps(to_plain(measured)))

@@ -95,11 +95,9 @@ class Pipeline:
         return {name: corpus for name, (corpus, _) in zip(mix, corpora, strict=True)}
 
     def _held_out_text(self, name: str) -> AnyHeldOutText:
-        def path(content: str) -> Path:
-            return self.cache_dir / "held_out" / content / "text.zst"
-
+        folder = self.cache_dir / "held_out"
         expected = self.pinned.held_out[name] if self.pinned else None
-        if expected and (texts := read_texts(path(expected.id))):
+        if expected and (texts := read_texts(folder / expected.id / "text.zst")):
             return (format1.HeldOutText if self.format == 1 else HeldOutText).from_texts(texts)
         if name not in (sets := self.config.held_out_sets()):
             raise _config_mismatch("held-out sets")
@@ -111,7 +109,7 @@ class Pipeline:
                 f"The held-out set {name} came out differently from when this study was made, so its source is now "
                 "read in another order. Use the cache_dir or the version of `datasets` that the study was made with."
             )
-        write_texts(path(_held_out_record(text).id), text.texts())
+        write_texts(folder / _held_out_record(text).id / "text.zst", text.texts())
         return text
 
     @cached_property
@@ -218,7 +216,7 @@ def _build_manifest(pipeline: Pipeline, vocabularies: dict[str, Vocabulary]) -> 
 
 
 def make_manifests(configs: Sequence[DataConfig], cache_dir: Path) -> list[Manifest]:
-    """Pins each config's data: reads or downloads its first shards, draws its held-out sets, makes its tokenizer."""
+    """Pin each config's data: read or download its first shards, draw its held-out sets, and make its tokenizer."""
     cache_dir = Path(cache_dir)
     inventory, manifests = Inventory(cache_dir), []
     vocabularies: dict[str, Vocabulary] = {}

@@ -30,7 +30,7 @@ SHARDS_IN_FLIGHT = 3
 """The tokenizer spreads one batch over every core. The other shards keep it fed while Python handles this one."""
 COMPRESSED_SHARE = 0.45
 DOWNLOAD_MARGIN = 1.15
-"""`download` cannot count tokens, so it fetches this much more than the measured bytes per token call for."""
+"""A download cannot count tokens, so it fetches this much more than the measured bytes per token call for."""
 
 
 class NoRoom(UserError):
@@ -115,8 +115,8 @@ class _Preparer(Pipeline):
                 f"(data.max_epochs is {self.config.max_epochs:g}). {demand.remedy}."
             )
 
-    def check_disk(self, demands: list[_Demand]) -> None:
-        """Refuses at once what cannot work, rather than after hours of downloading and tokenizing."""
+    def check_feasible(self, demands: list[_Demand]) -> None:
+        """Refuse too small a corpus or disk at once, rather than after hours of downloading and tokenizing."""
         size = 0.0
         disk = shutil.disk_usage(nearest_existing(self.cache_dir))
         for demand in demands:
@@ -179,6 +179,14 @@ class _Preparer(Pipeline):
         paths = {name: held_out_path(self.manifest, self.cache_dir, name) for name in self.manifest.held_out}
         return [name for name, path in paths.items() if not verified_chunk(path, self.width)]
 
+    def download(self, demands: list[_Demand]) -> None:
+        if self.missing_held_out() or any(map(self.missing, demands)):
+            _ = self.held_out, self.encoder  # either may come from the Hub
+        for demand in demands:
+            if self.missing(demand) and isinstance(corpus := self.training[demand.source.name], HubCorpus):
+                indices = self.missing(demand, DOWNLOAD_MARGIN)
+                corpus.fetch([*indices, indices[-1] + 1], verify=True)
+
 
 def prepare(
     manifest: Manifest,
@@ -188,37 +196,21 @@ def prepare(
     *,
     seq_len: int,
     unique_tokens: int | None = None,
+    download_only: bool = False,
 ) -> None:
-    """Makes sure that the cache holds, undamaged, the held-out sets and all that a run of `tokens` tokens reads.
+    """Make sure that the cache holds, undamaged, the held-out sets and all that a run of `tokens` tokens reads.
 
-    When it does, neither the corpus nor the network is touched.
+    When it does, neither the corpus nor the network is touched. With `download_only`, do only the part that needs the
+    network, after which the rest needs none.
     """
     with _Preparer(manifest, config, cache_dir, seq_len).opened() as preparer:
         demands = list(preparer.demands(tokens, unique_tokens))
-        preparer.check_disk(demands)
+        preparer.check_feasible(demands)
+        if download_only:
+            preparer.download(demands)
+            return
         for name in preparer.missing_held_out():
             encoded = preparer.encoder.encode(preparer.held_out[name].excerpts, preparer.width)
             store.write_chunk(held_out_path(manifest, cache_dir, name), encoded, is_last=True)
         for demand in demands:
             preparer.fill(demand)
-
-
-def download(
-    manifest: Manifest,
-    config: DataConfig,
-    cache_dir: Path,
-    tokens: float,
-    *,
-    seq_len: int,
-    unique_tokens: int | None = None,
-) -> None:
-    """Do the part of `prepare` that needs the network, after which `prepare` with the same arguments needs none."""
-    with _Preparer(manifest, config, cache_dir, seq_len).opened() as preparer:
-        demands = list(preparer.demands(tokens, unique_tokens))
-        preparer.check_disk(demands)
-        if preparer.missing_held_out() or any(map(preparer.missing, demands)):
-            _ = preparer.held_out, preparer.encoder  # either may come from the Hub
-        for demand in demands:
-            if preparer.missing(demand) and isinstance(corpus := preparer.training[demand.source.name], HubCorpus):
-                indices = preparer.missing(demand, DOWNLOAD_MARGIN)
-                corpus.fetch([*indices, indices[-1] + 1], verify=True)

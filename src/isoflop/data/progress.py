@@ -13,7 +13,7 @@ SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yields a function that adds to the work done."""
+    """Show progress during the block, and yield a function that adds to the work done."""
     if sys.stderr.isatty():
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         with Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:

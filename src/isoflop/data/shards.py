@@ -53,7 +53,7 @@ class Corpus(ABC):
 
     @abstractmethod
     def text_bytes(self) -> int | None:
-        """Return the size of all the corpus's text, if that is known."""
+        """Return the size of the whole text, or None for a stream that has not been read to its end."""
 
     @abstractmethod
     def _distinct_share(self) -> float: ...

@@ -26,11 +26,9 @@ class DamagedStore(UserError):
     """A file of the token cache is missing or is not what was written. `prepare` rebuilds it."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.path = path
-
-    def __str__(self) -> str:
-        return f"{self.path} is missing or damaged. Run the same command again, or `isoflop prepare`, to rebuild it."
+        super().__init__(
+            f"{path} is missing or damaged. Run the same command again, or `isoflop prepare`, to rebuild it."
+        )
 
 
 @dataclass(frozen=True)
@@ -123,6 +121,6 @@ def save_tokenizer(manifest: Manifest, cache_dir: Path, content: bytes, origin: 
 
 
 def restore_tokenizer(manifest: Manifest, cache_dir: Path, path: Path) -> None:
-    """Puts a study's own copy of its tokenizer into a cache that lacks it."""
+    """Put a study's own copy of its tokenizer into a cache that lacks it."""
     if not has_tokenizer(manifest, cache_dir):
         save_tokenizer(manifest, cache_dir, path.read_bytes() if path.exists() else b"", str(path))

@@ -8,7 +8,7 @@ from pathlib import Path
 from isoflop.config.schema import Config
 from isoflop.data.manifest import Manifest
 from isoflop.data.overlap import record_overlap
-from isoflop.data.prepare import NoRoom, download, prepare
+from isoflop.data.prepare import NoRoom, prepare
 from isoflop.planning.grid import grid
 from isoflop.planning.runs import Run, by_job
 from isoflop.planning.speed import Rates, run_seconds
@@ -60,8 +60,8 @@ def prepare_tokens(config: Config, manifest: Manifest, runs: Sequence[Run], down
     cache_dir, seq_len = Path(config.cache_dir), config.model.seq_len
     for unique in {run.unique_tokens for run in runs}:
         tokens = max(run.tokens for run in runs if run.unique_tokens == unique)
-        (download if download_only else prepare)(
-            manifest, config.data, cache_dir, tokens, seq_len=seq_len, unique_tokens=unique
+        prepare(
+            manifest, config.data, cache_dir, tokens, seq_len=seq_len, unique_tokens=unique, download_only=download_only
         )
         if not download_only and Study.exists(config.dir):
             read = min(tokens, (unique or tokens) // seq_len * seq_len)

@@ -93,7 +93,7 @@ def is_not_6nd(ratios: Floats) -> bool:
 
 
 def check_compute(ratios: Floats, field: str, column: Column) -> list[str]:
-    """Refuses a compute in another unit, and returns a note for one that is only counted in another way."""
+    """Refuse a compute in another unit, and return a note for one that is only counted in another way."""
     typical = median(ratios, 1.0)
     if 1 / FAR_FROM_6ND < typical < FAR_FROM_6ND:
         note = f"{column.name!r} is typically {typical:.2f} times 6ND, by which laws count compute."

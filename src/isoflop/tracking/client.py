@@ -67,12 +67,11 @@ def group(study: Study) -> str:
 
 
 def folders(study: Study, mode: Mode, run_id: str) -> list[Path]:
-    """List the folders that the client has made for a run."""
     return list(study.path.glob(f"wandb/{'offline-' if mode == 'offline' else ''}run-*-{run_id}*"))
 
 
 def check_uploads(study: Study, run_id: str) -> None:
-    """Raises if any upload of this online run has failed for good. The client raises nothing, not even in `finish`."""
+    """Raise if any upload of this online run has failed for good. The client raises nothing, not even in `finish`."""
     for folder in folders(study, "online", run_id):
         for line in (folder / "logs" / "debug-internal.log").read_bytes().splitlines():
             with suppress(ValueError):  # a line that is being written

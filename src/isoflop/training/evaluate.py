@@ -1,4 +1,4 @@
-"""Loss on held-out text."""
+"""Measures loss on held-out text: along a run's curve, and at its end."""
 
 import math
 from collections.abc import Mapping

@@ -40,6 +40,8 @@ def plain_eager() -> Iterator[None]:
 
 
 class Stepper:
+    """Holds a model and its optimizer, and takes steps on them."""
+
     def __init__(self, accelerator: Accelerator, decoder: Decoder, hyper: Hyper, path: StepPath) -> None:
         self.accelerator, self.hyper, self.path = accelerator, hyper, path
         self.decoder = decoder.to(accelerator.device)

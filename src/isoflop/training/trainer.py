@@ -37,6 +37,8 @@ VERSIONS = {"isoflop": __version__} | {name: version(name) for name in ("torch",
 
 
 class Trainer:
+    """Trains one job. Its position is a step on a branch: the trunk, or one run's cooldown."""
+
     def __init__(self, accelerator: Accelerator, study: Study, task: Task, path: StepPath, stop: StopMonitor) -> None:
         self.accelerator, self.study, self.task, self.stop = accelerator, study, task, stop
         self.timer = metrics.PhaseTimer()

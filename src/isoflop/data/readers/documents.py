@@ -61,7 +61,7 @@ def character_start(text: bytes, position: int) -> int:
 
 
 def passages(text: bytes) -> list[bytes]:
-    """Cuts at paragraphs, else lines, else words, into pieces of 2 to 6 KB. A passage is never cut again."""
+    """Cut a text at paragraphs, else lines, else words, into pieces of 2 to 6 KB. A passage is never cut again."""
     pieces, start = [], 0
     while len(text) - start > PASSAGE_BYTES * 3 // 2:
         for gap in (b"\n\n", b"\n", b" "):

@@ -216,7 +216,6 @@ def open_parquet(raw: IO[bytes], buffer_size: int) -> Any:
 
 
 def parquet_documents(file: Any, groups: Sequence[int], column: str, where: str) -> Iterator[Block]:
-    """Read the documents of the row groups `groups`, in that order."""
     name = top_column(column, file.schema_arrow.names, where)
     done, rows = 0, sum(file.metadata.row_group(group).num_rows for group in groups)
     for group in groups:

@@ -52,8 +52,6 @@ def resolve_revision(source: Source, cache_dir: Path) -> str:
 
 
 class HubDataset:
-    """One split of a data set, at one commit."""
-
     def __init__(self, source: Source, commit: str, cache_dir: Path) -> None:
         self.source, self.commit, self.cache_dir = source, commit, cache_dir
         self.column, self.title = source.text_column or "text", f"The data set {source.hub}"

@@ -39,7 +39,7 @@ def read_source(path: Path) -> bytes:
 
 
 def without_near_duplicates(texts: Iterable[bytes]) -> Iterator[bytes]:
-    """Blanks each text that has most of its long lines in earlier ones.
+    """Blank each text that has most of its long lines in earlier ones.
 
     Families such as transformers' models differ in little but names. Left in, they would be repeated data, and would
     leak held-out files into training.

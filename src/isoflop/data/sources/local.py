@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import hashlib
 import json
 import os
 import time
@@ -13,7 +14,7 @@ from typing import Any
 import xxhash
 
 from isoflop.config.data import Source
-from isoflop.data.readers.documents import BLOCK, file_format, read_documents, split_long, suffix_format
+from isoflop.data.readers.documents import file_format, read_documents, split_long, suffix_format
 from isoflop.data.shingles import DistinctCounter
 from isoflop.data.sources import installed
 from isoflop.errors import UserError
@@ -52,11 +53,8 @@ def _is_settled(stamp: Stamp) -> bool:
 
 
 def _hash(path: Path) -> str:
-    content = xxhash.xxh3_128()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(BLOCK // 8):
-            content.update(block)
-    return content.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @functools.lru_cache(maxsize=2**17)
