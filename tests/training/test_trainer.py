@@ -13,7 +13,7 @@ from isoflop.training.step import StepPath
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    """So that there is a look for a stop at every step."""
+    """So that there is a check for a stop at every step."""
     monkeypatch.setattr(trainer, "CHUNK_SECONDS", 0)
 
 
