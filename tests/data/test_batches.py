@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 from collections import Counter
 
@@ -111,3 +112,23 @@ def test_each_held_out_token_is_scored_exactly_once(seq_len, config, jsonl, text
     pairs = zip(held.windows[:, :-1][scored], held.targets[scored], strict=True)
     assert Counter(pairs) == Counter(itertools.pairwise(tokens))
     assert held.bytes == sum(map(len, excerpts)) and held.windows.min() >= 0
+
+
+def test_later_epochs_take_the_chunks_in_another_order(data, prepared, cache):
+    manifest = prepared(data, 10**6)
+    windows = sum((path.stat().st_size // 2 - 13) // 32 for path in (cache / "tokens").rglob("*.bin"))
+    batches = Batches(manifest, cache, seq_len=32, seed=0)
+    first_quarter = set(rows(batches.read(0, windows // 4)))
+    assert not all(rows(batches.read(epoch * windows, 1))[0] in first_quarter for epoch in range(1, 6))
+
+
+def test_the_start_of_a_held_out_set_has_the_mix_of_the_whole(mix, prepared, cache):
+    """The validation curve is measured on that start alone."""
+    targets = held_out(prepared(mix, 1000), cache, "local", seq_len=8).targets
+    assert capitals(targets[: len(targets) // 4]) == pytest.approx(capitals(targets), abs=0.1)
+
+
+def test_the_order_of_the_stream_is_that_of_the_released_format(mix, prepared, cache):
+    """A stored study resumes by position, so any change to this digest needs a new `manifest.FORMAT`."""
+    stream = Batches(prepared(mix, 10**6), cache, seq_len=32, seed=1).read(0, 30_000)
+    assert hashlib.sha256(stream.astype("<u2").tobytes()).hexdigest()[:16] == "aa4bdde8b9785190"

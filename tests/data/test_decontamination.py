@@ -1,5 +1,6 @@
 """Overlap is measured here as people do it: the share of the scored text's 64-byte windows that are trained on."""
 
+import json
 import random
 import textwrap
 import unicodedata
@@ -17,11 +18,12 @@ from isoflop.data.pipeline import make_manifests
 from isoflop.data.prepare import prepare
 from isoflop.data.sharing import share
 from isoflop.data.shingles import DistinctCounter
-from isoflop.data.store import held_out_path
+from isoflop.data.store import held_out_path, tokenizer_path
 from isoflop.errors import UserError
 from isoflop.study.table import fresh_tokens
 
 EVERYTHING = 10**7
+PHRASE = "Once upon a time, there was a little girl named Lily. She loved to play."
 
 
 def windows(documents):
@@ -101,10 +103,10 @@ def test_short_documents_are_matched_whole():
     assert LeakFilter([b"Yes, it is."])([b"yes it is\r\n", b"Yes, it is not."]) == [b"Yes, it is not."]
 
 
-def test_a_stock_phrase_stays_and_a_licence_goes_without_its_documents(texts):
-    phrase, licence = "Once upon a time, there was a little girl named Lily. She loved to play.", *texts(1, "XYZ", 99)
+def test_a_common_phrase_stays_and_a_licence_goes_without_its_documents(texts):
+    [licence] = texts(1, "XYZ", 99)
     held, trained = texts(50, tag="h"), [text.encode() for text in texts(500, tag="t")]
-    for start, left in ((phrase.encode(), phrase.encode()), (licence.encode(), b"")):
+    for start, left in ((PHRASE.encode(), PHRASE.encode()), (licence.encode(), b"")):
         cleaned = LeakFilter(start + text.encode() for text in held)([start + text for text in trained])
         assert [text.replace(b"<", b"") for text in cleaned] == [left + text[1:] for text in trained]
 
@@ -153,3 +155,40 @@ def test_epochs_count_distinct_text(name, texts, config, jsonl, cache, tmp_path)
     prepare(manifest, config(files=path, max_epochs=1.3), cache, 1.2 * distinct, seq_len=32)
     plan = isoflop.plan([f"data.files={path}", "data.held_out_bytes=4000", "data.max_epochs=99", f"cache_dir={cache}"])
     assert plan.epochs["local"] == pytest.approx(max(run.tokens for run in plan.runs) / distinct, rel=0.06)
+
+
+def test_the_whole_document_behind_an_excerpt_is_kept_out_of_training(texts, config, jsonl, prepared, stored, cache):
+    documents = texts(400, words=200)
+    manifest = prepared(config(files=jsonl("a.jsonl", documents), max_epochs=1000), EVERYTHING)
+    excerpts = stored(held_out_path(manifest, cache, "local"))
+    trained = "".join(stored(cache / "tokens" / manifest.sources[0].store))
+    held = [text for text in documents if any(excerpt in text for excerpt in excerpts)]
+    assert len(held) == len(excerpts) and max(map(len, excerpts)) < 500
+    assert not any(text[:80] in trained or text[-80:] in trained for text in held)
+
+
+def test_the_tokenizer_learns_nothing_from_held_out_text(texts, config, jsonl, cache):
+    secret = texts(100, letters="XYZ", tag="s")
+    held = {"secret": {"files": jsonl("s.jsonl", secret), "bytes": 1e6}}
+    data = config(files=jsonl("a.jsonl", texts(100) + secret), held_out=held, tokenizer="bpe", vocab_size=400)
+    [manifest] = make_manifests([data], cache)
+    vocabulary = json.loads(tokenizer_path(manifest, cache).read_bytes())["model"]["vocab"]
+    assert {token for token in vocabulary if set(token) & set("XYZ")} == set("XYZ")
+
+
+@pytest.mark.parametrize(("rest", "kept"), [(39, []), (40, [b"x" * 40])])
+def test_what_is_left_of_a_document_needs_40_letters(texts, rest, kept):
+    held = texts(1)[0].encode().lstrip(b"<")
+    assert LeakFilter([held])([b"x" * rest + held]) == kept
+
+
+@pytest.mark.parametrize(("copies", "stays"), [(3, False), (4, True)])
+def test_a_phrase_is_common_from_four_copies(texts, copies, stays):
+    held = [(PHRASE + text).encode() for text in texts(copies, tag="h")]
+    trained = ("x" * 50 + PHRASE + "y" * 50).encode()
+    assert (LeakFilter(held)([trained]) == [trained]) == stays
+
+
+def test_a_common_phrase_does_not_shelter_the_leak_that_follows_it(texts):
+    held = [(PHRASE + text).encode() for text in texts(4, tag="h")]
+    assert LeakFilter(held)([b"x" * 50 + held[0][:160].rstrip() + b"y" * 50]) == [b"x" * 50 + b"y" * 50]
