@@ -16,7 +16,7 @@ from isoflop.advice.tradeoffs import Choice
 from isoflop.config.data import DataConfig
 from isoflop.config.fields import from_plain, to_plain
 from isoflop.counts import format_count, format_flops
-from isoflop.data.materials import make_manifests
+from isoflop.data.pipeline import make_manifests
 from isoflop.data.tokenizer import GPT2_VOCAB_SIZE, offline_vocab_size
 from isoflop.errors import UserError
 from isoflop.laws.cost import Cluster
@@ -216,16 +216,16 @@ def _sized(shape: Shape, spec: TargetConfig) -> _Sized:
             *counts,
             transformers_config(shape),
         )
-    from isoflop.training import count
+    from isoflop.training import hf_config
 
     heads, kv_heads = _heads(shape, spec)
-    config = count.scaled(reference, shape.width, shape.layers, heads, kv_heads)
+    config = hf_config.scaled(reference, shape.width, shape.layers, heads, kv_heads)
     config.vocab_size = shape.vocab_size
     try:
-        counts = count.counts(config, shape.top_k / shape.experts if shape.experts else 1)
+        counts = hf_config.counts(config, shape.top_k / shape.experts if shape.experts else 1)
     except ValueError as error:
         raise UserError(f"Cannot count the --target at {shape.label}: {error}") from None
-    attention = count.attention_flops(config, shape.seq_len)
+    attention = hf_config.attention_flops(config, shape.seq_len)
     mlp_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", shape.mlp_width)
     return _Sized(shape, heads, kv_heads, attention, mlp_width, *counts, config.to_diff_dict())
 

@@ -14,7 +14,7 @@ from isoflop.fitting.result import Diagnostic, Fit
 from isoflop.fitting.runs import records
 from isoflop.fitting.sources import RunTable, TableLike, read_runs
 from isoflop.laws.law import Law
-from isoflop.tables.projects import SCHEME
+from isoflop.tables.wandb_project import SCHEME
 
 
 def fit(source: TableLike, *, out: str | os.PathLike[str] | None = None, **options: Unpack[Options]) -> Law:

@@ -1,5 +1,6 @@
 """Overlap is measured here as people do it: the share of the scored text's 64-byte windows that are trained on."""
 
+import json
 import random
 import textwrap
 import unicodedata
@@ -9,17 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isoflop
-from isoflop.data import materials
-from isoflop.data.leaks import LeakFilter
+from isoflop.data import pipeline
+from isoflop.data.decontamination import LeakFilter
 from isoflop.data.manifest import survey
 from isoflop.data.overlap import measure_overlap
-from isoflop.data.prepare import make_manifests, prepare, share
-from isoflop.data.shingles import Repeats
-from isoflop.data.store import held_out_path
+from isoflop.data.pipeline import make_manifests
+from isoflop.data.prepare import prepare
+from isoflop.data.sharing import share
+from isoflop.data.shingles import DistinctCounter
+from isoflop.data.store import held_out_path, tokenizer_path
 from isoflop.errors import UserError
 from isoflop.study.table import fresh_tokens
 
 EVERYTHING = 10**7
+PHRASE = "Once upon a time, there was a little girl named Lily. She loved to play."
 
 
 def windows(documents):
@@ -99,10 +103,10 @@ def test_short_documents_are_matched_whole():
     assert LeakFilter([b"Yes, it is."])([b"yes it is\r\n", b"Yes, it is not."]) == [b"Yes, it is not."]
 
 
-def test_a_stock_phrase_stays_and_a_licence_goes_without_its_documents(texts):
-    phrase, licence = "Once upon a time, there was a little girl named Lily. She loved to play.", *texts(1, "XYZ", 99)
+def test_a_common_phrase_stays_and_a_licence_goes_without_its_documents(texts):
+    [licence] = texts(1, "XYZ", 99)
     held, trained = texts(50, tag="h"), [text.encode() for text in texts(500, tag="t")]
-    for start, left in ((phrase.encode(), phrase.encode()), (licence.encode(), b"")):
+    for start, left in ((PHRASE.encode(), PHRASE.encode()), (licence.encode(), b"")):
         cleaned = LeakFilter(start + text.encode() for text in held)([start + text for text in trained])
         assert [text.replace(b"<", b"") for text in cleaned] == [left + text[1:] for text in trained]
 
@@ -113,7 +117,7 @@ def test_the_overlap_that_is_reported_is_the_real_one(tokenizer, texts, config, 
     held = {"secret": {"files": jsonl("s.jsonl", secret), "bytes": 1e6}}
     data = config(files=jsonl("a.jsonl", texts(900) + secret[:50]), held_out=held, max_epochs=1000, **tokenizer)
     assert measure_overlap(prepared(data, EVERYTHING), cache, EVERYTHING, 32).shares() == {"secret": 0}
-    monkeypatch.setattr(materials, "LeakFilter", lambda held: list)
+    monkeypatch.setattr(pipeline, "LeakFilter", lambda held: list)
     manifest, cache = prepared(data, EVERYTHING, cache_dir=cache / "leaky"), cache / "leaky"
     early, whole = (measure_overlap(manifest, cache, tokens, 32) for tokens in (99, EVERYTHING))
     expected = len(windows(secret[:50])) / sum(map(len, secret))
@@ -123,17 +127,17 @@ def test_the_overlap_that_is_reported_is_the_real_one(tokenizer, texts, config, 
 
 @given(st.integers(1, 6), st.sampled_from([5, 40, 400]))
 def test_copies_count_once(texts, copies, words):
-    repeats, documents = Repeats(), texts(4000 // words, words=words)
+    counter, documents = DistinctCounter(), texts(4000 // words, words=words)
     for text in shuffled(documents * copies):
-        repeats.add([text.encode()])
-    assert repeats.distinct_share() == pytest.approx(1 / copies)
+        counter.add([text.encode()])
+    assert counter.distinct_share() == pytest.approx(1 / copies)
 
 
 def test_copies_count_once_beyond_the_size_of_the_sketch():
-    repeats, rng = Repeats(), random.Random(0)
+    counter, rng = DistinctCounter(), random.Random(0)
     for text in [rng.randbytes(20_000).hex().encode() for _ in range(100)] * 2:
-        repeats.add([text])
-    assert repeats.distinct_share() == pytest.approx(0.5, rel=0.02)
+        counter.add([text])
+    assert counter.distinct_share() == pytest.approx(0.5, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["five.jsonl", "five.txt"])
@@ -151,3 +155,40 @@ def test_epochs_count_distinct_text(name, texts, config, jsonl, cache, tmp_path)
     prepare(manifest, config(files=path, max_epochs=1.3), cache, 1.2 * distinct, seq_len=32)
     plan = isoflop.plan([f"data.files={path}", "data.held_out_bytes=4000", "data.max_epochs=99", f"cache_dir={cache}"])
     assert plan.epochs["local"] == pytest.approx(max(run.tokens for run in plan.runs) / distinct, rel=0.06)
+
+
+def test_the_whole_document_behind_an_excerpt_is_kept_out_of_training(texts, config, jsonl, prepared, stored, cache):
+    documents = texts(400, words=200)
+    manifest = prepared(config(files=jsonl("a.jsonl", documents), max_epochs=1000), EVERYTHING)
+    excerpts = stored(held_out_path(manifest, cache, "local"))
+    trained = "".join(stored(cache / "tokens" / manifest.sources[0].store))
+    held = [text for text in documents if any(excerpt in text for excerpt in excerpts)]
+    assert len(held) == len(excerpts) and max(map(len, excerpts)) < 500
+    assert not any(text[:80] in trained or text[-80:] in trained for text in held)
+
+
+def test_the_tokenizer_learns_nothing_from_held_out_text(texts, config, jsonl, cache):
+    secret = texts(100, letters="XYZ", tag="s")
+    held = {"secret": {"files": jsonl("s.jsonl", secret), "bytes": 1e6}}
+    data = config(files=jsonl("a.jsonl", texts(100) + secret), held_out=held, tokenizer="bpe", vocab_size=400)
+    [manifest] = make_manifests([data], cache)
+    vocabulary = json.loads(tokenizer_path(manifest, cache).read_bytes())["model"]["vocab"]
+    assert {token for token in vocabulary if set(token) & set("XYZ")} == set("XYZ")
+
+
+@pytest.mark.parametrize(("rest", "kept"), [(39, []), (40, [b"x" * 40])])
+def test_what_is_left_of_a_document_needs_40_letters(texts, rest, kept):
+    held = texts(1)[0].encode().lstrip(b"<")
+    assert LeakFilter([held])([b"x" * rest + held]) == kept
+
+
+@pytest.mark.parametrize(("copies", "stays"), [(3, False), (4, True)])
+def test_a_phrase_is_common_from_four_copies(texts, copies, stays):
+    held = [(PHRASE + text).encode() for text in texts(copies, tag="h")]
+    trained = ("x" * 50 + PHRASE + "y" * 50).encode()
+    assert (LeakFilter(held)([trained]) == [trained]) == stays
+
+
+def test_a_common_phrase_does_not_shelter_the_leak_that_follows_it(texts):
+    held = [(PHRASE + text).encode() for text in texts(4, tag="h")]
+    assert LeakFilter(held)([b"x" * 50 + held[0][:160].rstrip() + b"y" * 50]) == [b"x" * 50 + b"y" * 50]
