@@ -1,6 +1,8 @@
 import contextlib
 import io
 import os
+import socket
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from isoflop.cli import main
+from isoflop.study.folder import Study
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -53,3 +56,61 @@ def cli():
         return SimpleNamespace(code=ended.value.code or 0, out=out.getvalue(), err=err.getvalue())
 
     return call
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    if [name for _, name in socket.if_nameindex()] != ["lo"] or "ISOFLOP_PRIVATE_SLURM" not in os.environ:
+        pytest.skip("a fault here could open a port to the network: run the tests under scripts/with-slurm")
+
+
+@pytest.fixture(scope="session")
+def small(tiny):
+    """Three jobs of three runs, long enough to be interrupted, and with no throttle."""
+    return [*tiny, "sweep.budgets=[1e9,2e9,6e9]", "launcher.workers=null"]
+
+
+@pytest.fixture(scope="session")
+def losses():
+    return lambda folder: {row["run"]: row["loss"] for row in Study.open(folder).rows()}
+
+
+@pytest.fixture(scope="session")
+def local(tmp_path_factory, cli, small, losses):
+    """The losses of the small study, trained by one rank on this machine."""
+    folder = tmp_path_factory.mktemp("local") / "study"
+    assert cli("run", *small, "launcher.workers=1", f"dir={folder}").code == 0
+    return losses(folder)
+
+
+@pytest.fixture(scope="session")
+def logs():
+    return lambda folder, pattern="*.log": "".join(map(Path.read_text, sorted(folder.glob(f"logs/{pattern}"))))
+
+
+@pytest.fixture(scope="session")
+def until(logs):
+    """Waits for something to be true of a study, and returns it."""
+
+    def wait(folder, condition, pause=0.02):
+        deadline = time.monotonic() + 240
+        while not (found := condition()):
+            assert time.monotonic() < deadline, logs(folder)
+            time.sleep(pause)
+        return found
+
+    return wait
+
+
+@pytest.fixture(scope="session")
+def in_mid_run():
+    """The claim of a worker that has finished a run of its job and has not finished the last, if there is one."""
+
+    def find(folder):
+        study = Study.open(folder)
+        for job, claim in study.live_claims().items():
+            if {study.is_finished(run) for run in study.runs() if run.job == job} == {True, False}:
+                return claim
+        return None
+
+    return find

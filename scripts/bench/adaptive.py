@@ -21,12 +21,12 @@ from isoflop.errors import UserError
 from isoflop.fitting.curves import all_series, approach_2
 from isoflop.fitting.diagnostics import seed_noise
 from isoflop.fitting.fit import fit_document
-from isoflop.fitting.placement import Curve, place
 from isoflop.fitting.screen import screen
 from isoflop.fitting.sources import read_source, usable_runs, with_budgets
 from isoflop.planning.grid import grid, trainable
 from isoflop.planning.ladder import ladder
 from isoflop.planning.runs import Run, make_run
+from isoflop.search.placement import Curve, place
 
 PORIAN = ("porian_rw_tuned", "porian_owt2_tuned", "porian_rw_cosine")
 GUESS = 20.0

@@ -18,12 +18,12 @@ import time
 from pathlib import Path
 
 from isoflop.config.compose import compose
+from isoflop.search.request import Goal
+from isoflop.study.device_time import spending
 from isoflop.study.folder import Study
-from isoflop.study.ledger import spending
 from isoflop.study.records import PHASES, Execution, Result
 from isoflop.sweep.begin import begin
-from isoflop.sweep.goal import Goal
-from isoflop.sweep.rounds import pending
+from isoflop.sweep.loop import pending
 
 
 def python(*arguments):

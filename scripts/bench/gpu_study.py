@@ -6,8 +6,8 @@ python scripts/bench/gpu_study.py experiment=gpu_quick dir=FOLDER
 import sys
 
 import isoflop
+from isoflop.planning.hours import device_seconds
 from isoflop.study.folder import Study
-from isoflop.sweep.hours import device_seconds
 
 TIME_TOLERANCE = 0.2
 

@@ -128,6 +128,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
 
 
 def shipped(folder: str) -> Path:
-    """`conf` or `slurm`: inside the package when installed from a wheel, at the top of a checkout otherwise."""
+    """Find `conf` or `slurm`: in the package's `_shipped` when installed from a wheel, or at the top of a checkout."""
     package = Path(__file__).resolve().parent
-    return package / folder if (package / folder).is_dir() else package.parents[1] / folder
+    installed = package / "_shipped" / folder
+    return installed if installed.is_dir() else package.parents[1] / folder

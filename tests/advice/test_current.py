@@ -16,13 +16,13 @@ from isoflop.advice.text import Digits
 from isoflop.counts import parse_count
 from isoflop.fitting.refit import refit
 from isoflop.planning.grid import grid
+from isoflop.search import check
+from isoflop.search.request import Course, Goal, with_budgets
+from isoflop.study.device_time import metered
 from isoflop.study.folder import Study
-from isoflop.study.ledger import metered
 from isoflop.study.records import Execution, Result, Round
-from isoflop.sweep import check
 from isoflop.sweep.conclude import conclude
-from isoflop.sweep.goal import Course, Goal, with_budgets
-from isoflop.sweep.rounds import pending, shared_cap
+from isoflop.sweep.loop import pending, shared_cap
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from isoflop.files import shipped
 from isoflop.planning.grid import grid
 from isoflop.planning.hyper import lr_at
 from isoflop.planning.runs import by_job, own_steps
-from isoflop.sweep.goal import with_budgets
+from isoflop.search.request import with_budgets
 from isoflop.training.model import empty_model
 
 config_of = functools.cache(lambda *overrides: compose(overrides))

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from isoflop.study import ledger
+from isoflop.study import device_time
 from isoflop.study.claims import LAPSE_SECONDS, hold, holder
 
 HOLDER = """
@@ -48,13 +48,13 @@ def test_a_claim_from_another_host_lapses_in_silence_or_when_its_job_is_requeued
     assert not holder(claim)
 
 
-def test_the_ledger_adds_up_devices_and_stops_counting_a_dead_worker(tmp_path, monkeypatch):
+def test_device_time_adds_up_devices_and_stops_counting_a_dead_worker(tmp_path, monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr(ledger.time, "time", lambda: now[0])
-    with ledger.metered(tmp_path, devices=2, since=990):
+    monkeypatch.setattr(device_time.time, "time", lambda: now[0])
+    with device_time.metered(tmp_path, devices=2, since=990):
         now[0] += 3
-        assert ledger.spending([tmp_path]) == (26, 2)
+        assert device_time.spending([tmp_path]) == (26, 2)
         shutil.copytree(tmp_path / "spent", tmp_path / "killed/spent")
     now[0] += 500
-    assert ledger.spending([tmp_path]) == (26, 0)
-    assert ledger.spending([tmp_path, tmp_path / "killed"]) == (46, 0)
+    assert device_time.spending([tmp_path]) == (26, 0)
+    assert device_time.spending([tmp_path, tmp_path / "killed"]) == (46, 0)

@@ -8,9 +8,9 @@ import torch
 
 import isoflop
 from isoflop.files import digest
+from isoflop.study.device_time import spending
 from isoflop.study.fallbacks import Fallback, blame_suspect, fallbacks_of, save_fallback
 from isoflop.study.folder import Study
-from isoflop.study.ledger import spending
 from isoflop.tracking.ledger import Ledger
 from isoflop.training.device import describe
 

@@ -11,8 +11,8 @@ import pytest
 
 import isoflop
 from isoflop.planning.speed import LAUNCH_SECONDS
+from isoflop.study.device_time import spending
 from isoflop.study.folder import Study
-from isoflop.study.ledger import spending
 
 pytestmark = pytest.mark.xdist_group("undisturbed")
 

@@ -6,15 +6,15 @@ import time
 import pytest
 
 import isoflop
+from isoflop.planning.hours import cap_hours
+from isoflop.planning.rates import remember
 from isoflop.planning.runs import own_steps
 from isoflop.planning.speed import Rates, Sample, run_seconds
-from isoflop.study.ledger import metered
+from isoflop.search.request import Goal
+from isoflop.study.device_time import metered
 from isoflop.study.records import PHASES, Execution, Result
 from isoflop.sweep.begin import begin
-from isoflop.sweep.goal import Goal
-from isoflop.sweep.hours import cap_hours
-from isoflop.sweep.rates import remember
-from isoflop.sweep.rounds import in_order, pending, tasks_for
+from isoflop.sweep.loop import in_order, pending, tasks_for
 
 H100 = ["experiment=h100_8h", "sweep.gpu=h100"]
 

@@ -12,9 +12,9 @@ from accelerate.state import AcceleratorState
 from isoflop.config.compose import compose
 from isoflop.planning.grid import grid
 from isoflop.planning.runs import by_job
+from isoflop.search.request import Goal
 from isoflop.sweep.begin import begin
-from isoflop.sweep.goal import Goal
-from isoflop.sweep.rounds import pending, tasks_for
+from isoflop.sweep.loop import pending, tasks_for
 from isoflop.training.job import do_task
 
 

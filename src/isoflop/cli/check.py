@@ -17,6 +17,6 @@ def command(
 
     Example: isoflop check studies/demo --flops 6.4e11
     """
-    from isoflop.sweep.run import check
+    from isoflop.dispatch.run import check
 
     exit_as(check(study, flops, seed=seed, overrides=overrides or (), detach=detach))

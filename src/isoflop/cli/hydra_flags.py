@@ -33,7 +33,7 @@ def show_config(
     import yaml
 
     from isoflop.config.fields import to_plain
-    from isoflop.sweep.goal import configs_of
+    from isoflop.search.request import configs_of
 
     configs = configs_of(overrides or (), config_dir, multirun)
     print(yaml.safe_dump_all(map(to_plain, configs), sort_keys=False, allow_unicode=True), end="")

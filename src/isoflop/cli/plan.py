@@ -18,10 +18,10 @@ def command(
     Example: isoflop plan experiment=h100_8h sweep.gpu=h100 sweep.price=2.5
     """
     show_config(cfg, overrides, config_dir, multirun)
+    from isoflop.planning.plan_text import document, render
     from isoflop.reporting.terminal import plain_console
-    from isoflop.sweep.goal import configs_of
+    from isoflop.search.request import configs_of
     from isoflop.sweep.plan import plan_all
-    from isoflop.sweep.plan_text import document, render
 
     plans = plan_all(configs_of(overrides or (), config_dir, multirun))
     if as_json:

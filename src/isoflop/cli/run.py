@@ -13,6 +13,6 @@ def command(
     Example: isoflop run experiment=h100_1h data=local data.files=corpus/
     """
     show_config(cfg, overrides, config_dir, multirun)
-    from isoflop.sweep.run import run
+    from isoflop.dispatch.run import run
 
     exit_as(run(overrides or (), config_dir=config_dir, multirun=multirun, detach=detach))

@@ -21,9 +21,9 @@ def command(
 
     Example: isoflop status studies/demo --watch
     """
+    from isoflop.dispatch.status import is_active, queue_lines, status
     from isoflop.reporting.terminal import Display, plain_console, render
     from isoflop.study.folder import Study
-    from isoflop.sweep.watch import is_active, queue_lines, status
 
     if watch and as_json:
         raise UserError("--json prints one document, so it cannot go with --watch.")

@@ -9,7 +9,7 @@ def command(study: Annotated[Path, Argument(help="The study's folder.", show_def
 
     Example: isoflop stop studies/demo
     """
-    from isoflop.sweep.watch import stop
+    from isoflop.dispatch.status import stop
 
     if not stop(study):
         print("Some workers have not ended yet. They will at their next step; `isoflop status` shows them.")

@@ -16,7 +16,7 @@ def command(
     """
     import sys
 
-    from isoflop.sweep.watch import is_active
+    from isoflop.dispatch.status import is_active
     from isoflop.tracking.sync import sync
 
     def say(text: str) -> None:

@@ -1,1 +1,1 @@
-"""Starts workers through `accelerate launch`, here or on Slurm, and watches them."""
+"""Workers on one machine: starts them through `accelerate launch`, feeds them tasks and replaces dead ones."""

@@ -1,1 +1,1 @@
-"""From budgets to runs: shapes, their counts, hyperparameters and jobs. Plain maths, no I/O."""
+"""From budgets to runs, and what they take: shapes, hyperparameters, jobs, memory, tokens, time and money."""

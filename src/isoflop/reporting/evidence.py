@@ -23,8 +23,8 @@ from isoflop.planning.runs import Run
 from isoflop.reporting.status import States
 from isoflop.study import table
 from isoflop.study.checks import Check, checks
+from isoflop.study.device_time import spending
 from isoflop.study.folder import Study
-from isoflop.study.ledger import spending
 from isoflop.study.records import Result
 
 Document = Mapping[str, Any]

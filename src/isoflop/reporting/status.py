@@ -7,9 +7,9 @@ from typing import get_args
 
 from isoflop.fitting.profiles import budget_minimum
 from isoflop.planning.runs import Run, by_job, own_steps
+from isoflop.study.device_time import spending
 from isoflop.study.fallbacks import fallbacks_of
 from isoflop.study.folder import Study
-from isoflop.study.ledger import spending
 from isoflop.study.records import Result
 from isoflop.study.records import Status as RunStatus
 

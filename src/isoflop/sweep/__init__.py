@@ -1,1 +1,1 @@
-"""The round above all others: plan, launch, fit, and choose the next runs."""
+"""Carries a study to its end: plan, begin, one round loop for every launcher, conclude."""

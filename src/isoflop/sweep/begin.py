@@ -12,17 +12,17 @@ from isoflop.data.prepare import make_manifests, restore_tokenizer, tokenizer_pa
 from isoflop.errors import UserError
 from isoflop.files import check_hard_links, nearest_existing
 from isoflop.launch.devices import card_name, local_devices
+from isoflop.planning.rates import is_timed
+from isoflop.search.budgets import hours_to_fill, recorded_budgets
+from isoflop.search.request import Course, Goal, Request, configs_of, for_this_device
 from isoflop.study.fallbacks import Fallback, save_fallback
 from isoflop.study.folder import Study
 from isoflop.study.match import existing_study, survey_for
 from isoflop.study.table import fresh_tokens
 from isoflop.sweep.calibrate import time_device
-from isoflop.sweep.goal import Course, Goal, Request, configs_of, for_this_device
+from isoflop.sweep.loop import download_ahead, prepare_tokens
 from isoflop.sweep.plan import Plan, make_plans
-from isoflop.sweep.rates import is_timed
-from isoflop.sweep.rounds import download_ahead, prepare_tokens
 from isoflop.sweep.signals import outliving_terminal
-from isoflop.sweep.sizing import hours_to_fill, recorded_budgets
 from isoflop.sweep.tune_plan import search_plan
 
 

@@ -11,13 +11,13 @@ from isoflop.data.manifest import Survey, survey
 from isoflop.launch.devices import local_devices
 from isoflop.launch.pool import local_pool
 from isoflop.planning.grid import grid
+from isoflop.planning.rates import known_rates, remember
 from isoflop.planning.runs import Run, by_job
 from isoflop.planning.speed import Rates
+from isoflop.search.budgets import hours_to_fill, scaled_budgets, starting_budgets
+from isoflop.search.request import Request, configs_of, for_this_device
 from isoflop.study.fallbacks import Fallback, fallbacks_of
 from isoflop.study.tasks import Task
-from isoflop.sweep.goal import Request, configs_of, for_this_device
-from isoflop.sweep.rates import known_rates, remember
-from isoflop.sweep.sizing import hours_to_fill, scaled_budgets, starting_budgets
 
 PROBES = {"cuda": 3, "cpu": 6}
 """A GPU compiles for each size, though a study that follows finds that work in the cache."""

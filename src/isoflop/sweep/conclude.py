@@ -11,14 +11,15 @@ from isoflop.counts import format_flops
 from isoflop.errors import UserError
 from isoflop.fitting.refit import refit
 from isoflop.fitting.summary import summary
+from isoflop.planning.rates import rates_of, remember
 from isoflop.reporting.report import report
 from isoflop.reporting.status import Status, summarise
 from isoflop.reporting.terminal import headline
+from isoflop.search import check
+from isoflop.search import recipe as tune_recipe
+from isoflop.search.request import Course
 from isoflop.study.folder import Study
 from isoflop.study.tasks import Ending, is_disk_full
-from isoflop.sweep import check, tune_recipe
-from isoflop.sweep.goal import Course
-from isoflop.sweep.rates import rates_of, remember
 
 ENDINGS: dict[Ending, str] = {
     "stopped": "Stopped. Type the same command to go on from the checkpoints.",

@@ -13,17 +13,17 @@ from isoflop.errors import UserError
 from isoflop.launch.devices import check_precision, is_large, usable_cores
 from isoflop.planning.footprint import disk_bytes, memory_bytes
 from isoflop.planning.grid import grid
+from isoflop.planning.hours import cap_hours, device_seconds, hours_allowed, spent_seconds, token_limit
 from isoflop.planning.hyper import is_mostly_warmup
 from isoflop.planning.ladder import listed_shape
+from isoflop.planning.rates import known_rates
 from isoflop.planning.runs import MIN_STEPS, Run, own_steps
 from isoflop.planning.speed import Rates
+from isoflop.search.adaptive import expected_runs
+from isoflop.search.budgets import budgets_within, corpus_holds, hours_to_fill, recorded_budgets, scaled_budgets
+from isoflop.search.request import Goal, Request, configs_of, with_budgets
 from isoflop.study.folder import Study
 from isoflop.study.match import existing_study, survey_for
-from isoflop.sweep.adaptive import expected_runs
-from isoflop.sweep.goal import Goal, Request, configs_of, with_budgets
-from isoflop.sweep.hours import cap_hours, device_seconds, hours_allowed, spent_seconds, token_limit
-from isoflop.sweep.rates import known_rates
-from isoflop.sweep.sizing import budgets_within, corpus_holds, hours_to_fill, recorded_budgets, scaled_budgets
 
 CLOSING_SECONDS = 4.0
 SURELY_SHORT = {"measured": 1.1, "guessed": 2.0}

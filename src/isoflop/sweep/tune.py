@@ -9,11 +9,11 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from isoflop.config.schema import Config
+from isoflop.dispatch.run import pursue
+from isoflop.search.request import Goal, Request, configs_of
 from isoflop.study.match import existing_study, survey_for
 from isoflop.sweep.conclude import Conclusion
-from isoflop.sweep.goal import Goal, Request, configs_of
 from isoflop.sweep.plan import Plan, make_plans
-from isoflop.sweep.run import pursue
 from isoflop.sweep.tune_plan import search_plan
 
 SPENT = re.compile(r"[+~]*(dir|recipe|tune)([.=]|$)")

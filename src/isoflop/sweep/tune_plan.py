@@ -9,15 +9,15 @@ from isoflop.data.manifest import Survey
 from isoflop.errors import UserError
 from isoflop.planning.footprint import disk_bytes
 from isoflop.planning.grid import grid
+from isoflop.planning.hours import cap_hours, device_seconds
+from isoflop.planning.plan_text import time_lines
 from isoflop.planning.runs import Run, own_steps
+from isoflop.search.adaptive import expected_runs
+from isoflop.search.request import Course, Goal
+from isoflop.search.tune import Site, next_round, sites
 from isoflop.study.folder import Study
 from isoflop.study.table import fresh_tokens
-from isoflop.sweep.adaptive import expected_runs
-from isoflop.sweep.goal import Course, Goal
-from isoflop.sweep.hours import cap_hours, device_seconds
 from isoflop.sweep.plan import SURELY_SHORT, Plan
-from isoflop.sweep.plan_text import time_lines
-from isoflop.sweep.tune_rounds import Site, next_round, sites
 
 
 def search_plan(goal: Goal, sweep: Plan, study: Study | None) -> Plan:

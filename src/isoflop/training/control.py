@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, gather_object
 
 from isoflop.study.claims import BEAT_SECONDS, holder
-from isoflop.study.ledger import spending
+from isoflop.study.device_time import spending
 from isoflop.study.tasks import GRACE_SECONDS, STOP_SIGNALS, Cap, Ending, Inbox
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from isoflop.files import digest, read_if_sound, write_atomic
 from isoflop.planning.runs import Run
 from isoflop.planning.speed import Rates
 from isoflop.study.claims import hold
+from isoflop.study.device_time import metered
 from isoflop.study.fallbacks import fallbacks_of, save_fallback
 from isoflop.study.folder import Study
-from isoflop.study.ledger import metered
 from isoflop.study.tasks import Outcome, Task, is_disk_full
 from isoflop.training.control import Control, Stopped, from_first_rank
 from isoflop.training.device import choose_path, describe, is_out_of_memory, release_memory

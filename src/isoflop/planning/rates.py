@@ -1,0 +1,151 @@
+"""The cache of measured rates: what `calibrate` timed, and what finished runs showed."""
+
+import dataclasses
+import json
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from isoflop.config.fields import from_plain, record, to_plain
+from isoflop.config.schema import Config
+from isoflop.counts import format_flops, parse_count
+from isoflop.errors import UserError
+from isoflop.files import digest, write_atomic
+from isoflop.laws.gpus import Gpu, gpu_matching, gpu_named
+from isoflop.planning.hours import held_out_tokens
+from isoflop.planning.speed import CURVE_OVERHEAD, Rates, Sample, interpolated
+from isoflop.study.folder import Study
+
+LEAST_RATE = 1e9
+"""A smaller number is the name of a card, such as 4090."""
+
+
+@record
+class _Entry:
+    rates: Rates
+    hosts: tuple[str, ...] = ()
+    """Machines that have this device. `plan` cannot ask torch which one it is on."""
+    slowed: bool = False
+    """Timed after a part of the fast path had failed, which may since have been mended."""
+
+
+def _folder(config: Config, vocab_size: int) -> Path:
+    """Rates hold for one model family, batch rule and way of taking steps."""
+    train, recipe = config.train, config.recipe
+    steps = [train.device, train.compile, train.cuda_graph, train.micro_batch, config.launcher.gpus_per_job]
+    family = [to_plain(config.model) | {"name": None}, vocab_size, to_plain(recipe.batch_size), recipe.precision]
+    return Path(config.cache_dir, "rates", digest([steps, family]))
+
+
+def _entries(folder: Path) -> list[_Entry]:
+    """The newest first."""
+    entries = []
+    for file in sorted(folder.glob("*.json"), key=lambda file: -file.stat().st_mtime):
+        with suppress(ValueError):  # a damaged one is timed again
+            entries.append(from_plain(_Entry, json.loads(file.read_bytes())))
+    return entries
+
+
+def _named(config: Config) -> Rates | None:
+    """A login node has no GPU to time. Slurm's name for the type will do for an estimate, if it is a known one."""
+    if config.train.device != "cuda":
+        return None
+    if name := config.sweep.gpu:
+        with suppress(UserError):
+            if (rate := parse_count(name)) >= LEAST_RATE:
+                return Rates(device=f"GPU of {format_flops(rate)} FLOP/s", peak_flops=rate, sustained=True)
+        return _assumed(config, gpu_named(name, "sweep.gpu="))
+    try:
+        gpu = gpu_named(config.launcher.gpu_type or "")
+    except UserError:
+        return None
+    return _assumed(config, gpu)
+
+
+def _assumed(config: Config, gpu: Gpu) -> Rates:
+    if config.recipe.precision == "bf16" and not gpu.bf16:
+        raise UserError(f"The {gpu.name} has no native bf16. Use a newer GPU, or add recipe.precision=fp32.")
+    peak_flops = gpu.peak_flops if config.recipe.precision == "bf16" else gpu.fp32_flops
+    return Rates(
+        device=gpu.name,
+        peak_flops=peak_flops,
+        memory_bytes=gpu.memory_bytes,
+        bandwidth=gpu.bandwidth,
+        may_compile=bool(config.train.compile),
+    )
+
+
+def _local(config: Config, vocab_size: int) -> _Entry | None:
+    entries, here = _entries(_folder(config, vocab_size)), socket.gethostname()
+    return next((entry for entry in entries if config.launcher.name == "slurm" or here in entry.hosts), None)
+
+
+def known_rates(config: Config, vocab_size: int) -> Rates | None:
+    """Of the GPU that `sweep.gpu` names, measured if possible. Otherwise of this machine's device, if it was timed."""
+    if named := _named(config):
+        measured = (entry.rates for entry in _entries(_folder(config, vocab_size)) if not entry.slowed)
+        return next((r for r in measured if (gpu := gpu_matching(r.device)) and gpu.name == named.device), named)
+    return entry.rates if (entry := _local(config, vocab_size)) else None
+
+
+def is_timed(config: Config, vocab_size: int, card: str | None) -> bool:
+    """Whether this machine's latest rates are those of its `card`, or its CPU, with nothing left out of the step."""
+    entry = _local(config, vocab_size)
+    return entry is not None and not entry.slowed and card in (None, entry.rates.device)
+
+
+def remember(config: Config, vocab_size: int, measured: Iterable[Rates], here: bool, slowed: bool = False) -> None:
+    """A size that is timed again takes its new rates."""
+    folder = _folder(config, vocab_size)
+    for rates in measured:
+        alike = (entry for entry in _entries(folder) if (entry.rates.device, entry.slowed) == (rates.device, slowed))
+        old = next(alike, _Entry(rates=rates))
+        merged = dataclasses.replace(
+            rates,
+            memory_bytes=rates.memory_bytes or old.rates.memory_bytes,
+            launch_seconds=rates.launch_seconds or old.rates.launch_seconds,
+            samples=tuple({sample.params: sample for sample in (*old.rates.samples, *rates.samples)}.values()),
+        )
+        hosts = tuple(sorted({*old.hosts, *([socket.gethostname()] if here else [])}))
+        entry = _Entry(rates=merged, hosts=hosts, slowed=slowed)
+        write_atomic(folder / f"{digest(rates.device)}.json", json.dumps(to_plain(entry)))
+
+
+def rates_of(config: Config, study: Study) -> list[Rates]:
+    """Finished runs time their devices better than any probe. The device of the latest comes last."""
+    scored = (1 + CURVE_OVERHEAD) * held_out_tokens(config, study.manifest)
+    finished = sorted(((run, result) for run, _, result in study.states() if result), key=lambda each: each[1].finished)
+    devices: dict[str, Rates] = {}
+    for run, result in finished:
+        if result.loss and result.tokens_per_second and result.seconds["eval"]:
+            execution, seconds = result.execution, result.seconds
+            rates = devices.pop(execution.device, Rates(device=execution.device, peak_flops=execution.peak_flops))
+            samples = {sample.params: sample for sample in rates.samples}
+            earlier = samples[run.params].compile_seconds if run.params in samples else 0.0
+            samples[run.params] = Sample(
+                params=run.params,
+                tokens_per_second=result.tokens_per_second / execution.devices,
+                scored_per_second=scored / seconds["eval"] / execution.devices,
+                setup_seconds=(seconds["setup"] + seconds["checkpoint"]) * execution.devices,
+                compile_seconds=max(earlier, seconds["compile"] * execution.devices),
+            )
+            devices[execution.device] = dataclasses.replace(rates, samples=tuple(samples.values()))
+    return list(devices.values())
+
+
+def rates_so_far(config: Config, study: Study) -> Rates | None:
+    """The study's own, continued to larger sizes in proportion to those that were timed before it."""
+    if not (measured := rates_of(config, study)):
+        return None
+    own, entries = measured[-1], _entries(_folder(config, study.manifest.vocab_size))
+    if not (timed := next((entry.rates.samples for entry in entries if entry.rates.device == own.device), ())):
+        return own
+    top = max(own.samples, key=lambda sample: sample.params)
+    factor = top.tokens_per_second / interpolated(timed, top.params).tokens_per_second
+    larger = (
+        dataclasses.replace(sample, tokens_per_second=factor * sample.tokens_per_second)
+        for sample in timed
+        if sample.params > top.params
+    )
+    return dataclasses.replace(own, samples=(*own.samples, *larger))

@@ -1,0 +1,1 @@
+"""What to train next. `base.Search` is the interface, and `strategies` chooses among its implementations."""

@@ -1,0 +1,91 @@
+"""A checked forecast: record the prediction for a larger budget, train that one run, and see."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from isoflop.config.compose import overridden
+from isoflop.config.sweep import Size, SweepConfig
+from isoflop.counts import format_count, format_factor, format_flops
+from isoflop.errors import UserError
+from isoflop.fitting.refit import refit
+from isoflop.laws.load import law_from_document
+from isoflop.planning.grid import grid
+from isoflop.planning.hours import spent_seconds
+from isoflop.planning.ladder import nearest_shape
+from isoflop.search.request import Course, Goal
+from isoflop.study.checks import Check, checks
+from isoflop.study.folder import Study, now
+from isoflop.study.records import Round
+from isoflop.study.table import unique_tokens
+
+MIN_DISTANCE = 1.2
+SWEEP_KEYS = ("sweep.max_hours", "sweep.gpu")
+
+
+def check_goal(study: Study, flops: float, seed: int | None, overrides: Sequence[str]) -> Goal:
+    """The study's own config, asking for the one run that its law would choose at `flops`."""
+    for key in (line.lstrip("+~").partition("=")[0] for line in overrides):
+        if key.partition(".")[0] in ("sweep", "tune", "dir", "name") and key not in SWEEP_KEYS:
+            raise UserError(
+                f"{key} has no effect on a check, which is one run in the study's own folder. Choose it with --flops "
+                f"and --seed. Of the sweep's keys it takes {' and '.join(SWEEP_KEYS)}."
+            )
+    config = study.config()
+    stored = overridden(dataclasses.replace(config, sweep=dataclasses.replace(config.sweep, max_hours=None)), overrides)
+    seed = stored.sweep.seeds[0] if seed is None else seed
+    same = (c.run.shape for c in checks(study) if (c.run.budget, c.run.seed) == (flops, seed))
+    if (shape := next(same, None)) is None:
+        top = max((run.budget for run in study.runs() if run.role == "sweep"), default=0)
+        if flops < MIN_DISTANCE * top:
+            raise UserError(
+                f"The study already reaches {format_flops(top)} FLOPs, so {format_flops(flops)} is no forecast. "
+                f"Try --flops {format_flops(4 * top)}."
+            )
+        best = float(law_from_document(refit(study.path)).form.optimum(flops)[0])
+        shape = nearest_shape(stored.model, study.manifest.vocab_size, best)
+    sweep = SweepConfig(budgets=(flops,), sizes=(Size(width=shape.width, layers=shape.layers),), seeds=(seed,))
+    goal = Goal(kind="check", config=dataclasses.replace(stored, sweep=sweep))
+    # A cap counts all that the study has spent, and the hours that are given here are the check's own.
+    before = next((each.notes.get("spent") for each in study.rounds(goal.plan)), None) or spent_seconds(study)
+    cap = stored.sweep.max_hours and stored.sweep.max_hours + before / 3600
+    sweep = dataclasses.replace(sweep, max_hours=cap, gpu=stored.sweep.gpu)
+    return Goal(kind="check", config=dataclasses.replace(stored, sweep=sweep))
+
+
+def next_round(course: Course, earlier: Sequence[Round]) -> Round | None:
+    if earlier:
+        return None
+    config, manifest = course.config, course.study.manifest
+    (planned,) = grid(config, manifest.id, manifest.vocab_size)
+    run = dataclasses.replace(planned, role="check")
+    law = law_from_document(refit(course.study.path))
+    repeats = (unique_tokens(manifest, run), run.shape.params_total if run.shape.experts else None)
+    low, high = law.loss_interval(run.params, run.tokens, *repeats)
+    forecast = {
+        "predicted": float(law.form.loss(run.params, run.tokens, *repeats)),
+        "low": float(low),
+        "high": float(high),
+        "distance": float(law.distance(run.flops)),
+        "recorded": now(),
+    }
+    reason = f"A check of the forecast for {format_flops(run.budget)} FLOPs."
+    notes = {"forecast": forecast, "spent": spent_seconds(course.study)}
+    return Round(plan=course.goal.plan, reasons=(reason,), runs=(run,), notes=notes)
+
+
+def verdict(course: Course) -> str:
+    return "\n".join(map(describe, checks(course.study, course.goal.plan)))
+
+
+def describe(check: Check) -> str:
+    run = check.run
+    forecast = (
+        f"Forecast for N = {format_count(run.params)} ({run.shape.label}) on D = {format_count(run.tokens)}, "
+        f"{format_factor(check.distance)} the compute of the largest fitted run, recorded {check.recorded}:\n"
+        f"  loss {check.predicted:.4f}, 95% interval {check.low:.4f} to {check.high:.4f}"
+    )
+    if check.loss is None:
+        return f"{forecast}\nThe run has no loss: it is unfinished, or it diverged."
+    place = "inside" if check.inside else "OUTSIDE"
+    error = check.predicted / check.loss - 1
+    return f"{forecast}\nMeasured: {check.loss:.4f}, {place} the interval. The forecast was off by {error:+.1%}."

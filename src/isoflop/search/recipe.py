@@ -1,0 +1,157 @@
+"""The end of a search: the fitted rules, the recipe file, and the command that uses it."""
+
+import dataclasses
+import itertools
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from isoflop.config.compose import compose
+from isoflop.config.fields import to_plain
+from isoflop.config.recipe import RecipeConfig, Rule
+from isoflop.counts import format_count, format_factor
+from isoflop.errors import UserError
+from isoflop.files import publish
+from isoflop.search.lr_batch import Correction, Optimum, Search, correct
+from isoflop.search.request import Course
+from isoflop.search.tune import Site, by_size, next_round, searches
+
+SLOPES = {"lr": (-1.0, 0.0), "batch_size": (0.0, 0.9)}
+"""A larger model never gets a higher rate, a smaller batch or, at the same tokens a parameter, fewer steps."""
+TITLES = {"lr": "Learning rate", "batch_size": "Batch in tokens"}
+SHELL_LINES = re.compile(r"\+*(launcher\.(?:on_finish|setup|wrapper|options|cpu_options))=")
+"""They may hold credentials, and what is printed goes to the study's log."""
+
+
+def verdict(course: Course) -> tuple[Path | None, str]:
+    """The recipe file, if the search has ended with one, and what to tell the user."""
+    rounds = course.study.rounds(course.goal.plan)
+    if course.study.missing(run for round_ in rounds for run in round_.runs) or next_round(course, rounds):
+        return None, "No recipe yet: the search is unfinished."
+    found = searches(course, rounds)
+    optima = {site: optimum for site, search in found.items() if (optimum := search.optimum())}
+    if not optima:
+        return None, (
+            "No recipe: every run diverged, even at the lowest rates, so the rate is not the cause. "
+            "Check the data and the rest of the recipe; each run's result.json gives its reason."
+        )
+    keys = list(TITLES) if course.config.tune.batch else ["lr"]
+    fitted = {key: _fit(key, optima) for key in keys}
+    rules: dict[str, Any] = {key: rule for key, (rule, _) in fitted.items()}
+    file, usage = _write(course, dataclasses.replace(course.config.recipe, **rules))
+    lines = [*_table(found), "", *_remarks(found)]
+    lines += [line for key, (rule, correction) in fitted.items() for line in _describe(key, rule, correction)]
+    return file, "\n".join([*lines, "", usage])
+
+
+def _fit(key: str, optima: Mapping[Site, Optimum]) -> tuple[Rule, Correction]:
+    first = next(iter(optima))
+    start = by_size(first.config, key, first)
+    correction = correct(
+        [site.shape.params for site in optima],
+        [2**best.lr if key == "lr" else site.unit * 2**best.batch for site, best in optima.items()],
+        [site.value(start) for site in optima],
+        [best.lr_inside if key == "lr" else best.batch_inside for best in optima.values()],
+        SLOPES[key],
+    )
+    exponent = round(start.params + correction.shift, 4)
+    at_params = float(f"{correction.at_params:.2g}")
+    scale = start.scale * correction.factor * (at_params / start.at_params) ** start.params
+    scale *= (at_params / correction.at_params) ** correction.shift
+    rule = Rule(scale=float(f"{scale:.3g}"), at_params=at_params if exponent else 1, params=exponent, width=start.width)
+    return rule, correction
+
+
+def _table(found: Mapping[Site, Search]) -> Iterator[str]:
+    row = "{:>7} {:>7} {:>7} {:>8} {:>9} {:>11} {:>12}".format
+    yield row("N", "points", "loss", "best lr", "start lr", "best batch", "start batch")
+    for site, search in found.items():
+        if (best := search.best) and (optimum := search.optimum()):
+            yield row(
+                format_count(site.shape.params),
+                len(search.losses),
+                f"{search.losses[best]:.4f}",
+                f"{2**optimum.lr:.2g}",
+                f"{site.value(site.config.recipe.lr):.2g}",
+                f"{site.unit * 2**optimum.batch:,.0f}",
+                f"{site.value(site.config.recipe.batch_size):,.0f}",
+            )
+
+
+def _remarks(found: Mapping[Site, Search]) -> Iterator[str]:
+    for site, search in found.items():
+        at = f"Warning: at {format_count(site.shape.params)}"
+        if (optimum := search.optimum()) is None:
+            yield f"{at} every run diverged, so the rules leave that size out."
+            continue
+        if not optimum.lr_inside:
+            yield f"{at} the best rate is at the limit of those that are tried, so it is only a bound."
+        if site.config.tune.batch and not optimum.batch_inside:
+            limit = "one sequence" if optimum.batch == 0 else "the largest that leaves enough steps"
+            yield f"{at} the best batch is {limit}, so it is only a bound."
+
+
+def _describe(key: str, rule: Rule, correction: Correction) -> Iterator[str]:
+    terms = [f"{rule.scale:g}"]
+    terms += [f"(N/{format_count(rule.at_params)})^{rule.params:.3g}"] * bool(rule.params)
+    terms += [f"width^{rule.width:g}"] * bool(rule.width)
+    yield f"{TITLES[key]}: {' * '.join(terms)}, about {format_factor(correction.factor)} the start at these sizes."
+    assumed = f"N^{correction.assumed:.2f}"
+    if correction.measured is None:
+        yield f"  Its slope, {assumed}, is assumed: these optima give none."
+        return
+    allowed = "N^{:.2f} to N^{:.2f}".format(*correction.measured)
+    if math.isclose(correction.shift, 0, abs_tol=1e-4):
+        yield f"  Its slope, {assumed}, is assumed, not measured: the optima only confine it to {allowed}."
+    else:
+        moved = f"N^{correction.assumed + correction.shift:.2f}"
+        yield f"  The optima rule out the assumed slope, {assumed}. They allow {allowed}, so it moves to {moved}."
+
+
+def _write(course: Course, recipe: RecipeConfig) -> tuple[Path, str]:
+    """Hydra takes one config folder, so the recipe joins the user's if there is one."""
+    own = course.study.path / "conf"
+    file, folder = _publish(own, recipe), Path(course.goal.config_dir or own)
+    try:
+        file, first = _publish(folder, recipe), ""
+    except OSError as error:
+        first = f" Copy it into {_near(folder / 'recipe')} yourself, since isoflop could not ({error.strerror})."
+    private = {line: match[1] for line in course.goal.overrides if (match := SHELL_LINES.match(line))}
+    overrides = [*(line for line in course.goal.overrides if line not in private), f"recipe={file.stem}"]
+    with suppress(UserError):  # the user's config files may have moved since
+        overrides += _restored(recipe, compose(overrides, folder).recipe)
+    command = shlex.join(["isoflop", "run", "--config-dir", _near(folder), *overrides])
+    again = f"\nAdd your {' and '.join(private.values())} again." * bool(private)
+    return file, f"The recipe is {_near(file)}.{first} Use it with:\n  {command}{again}"
+
+
+def _publish(folder: Path, recipe: RecipeConfig) -> Path:
+    """Under the first name that is free or holds this recipe: a sweep can only resume with the recipe it began with."""
+    files = (folder / "recipe" / f"tuned{f'-{n}' * (n > 1)}.yaml" for n in itertools.count(1))
+    while True:
+        file = next(files)
+        plain = to_plain(recipe) | {"name": file.stem}
+        plain |= {key: to_plain(getattr(recipe, key), defaults=False) for key in (*TITLES, "warmup_tokens")}
+        text = "# Written by `isoflop tune`.\n" + yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)
+        if (not file.exists() and publish(file, text)) or file.read_bytes() == text.encode():
+            return file
+
+
+def _restored(recipe: RecipeConfig, composed: RecipeConfig) -> Iterator[str]:
+    """Overrides for whatever an experiment's file sets over the recipe."""
+    got = to_plain(composed)
+    for key, value in to_plain(recipe).items():
+        if key != "name" and value != got[key]:
+            parts = ",".join(f"{name}:{each}" for name, each in value.items()) if isinstance(value, dict) else None
+            yield f"recipe.{key}={f'{{{parts}}}' if parts else value}"
+
+
+def _near(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
