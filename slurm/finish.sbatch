@@ -12,4 +12,4 @@
 
 trap '' USR1  # Slurm's warning of the time limit must not kill the job before Python listens for it
 source "${1:?give the folder of a submission}/setup.sh" || exit
-exec "$ISOFLOP_PYTHON" -P -m isoflop.slurm.launcher finish "$1"
+exec "$ISOFLOP_PYTHON" -P -m isoflop.slurm.cpu_jobs finish "$1"

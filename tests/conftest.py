@@ -10,7 +10,12 @@ import pytest
 from hypothesis import settings
 
 from isoflop.cli import main
+from isoflop.config.compose import compose
+from isoflop.data.prepare import make_manifests, tokenizer_path
+from isoflop.search.request import Request
+from isoflop.search.strategies import strategy_for
 from isoflop.study.folder import Study
+from isoflop.study.records import Execution, Result
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -114,3 +119,39 @@ def in_mid_run():
         return None
 
     return find
+
+
+@pytest.fixture(scope="session")
+def demo_manifest(cache_dir):
+    return make_manifests([compose([]).data], cache_dir)[0]
+
+
+@pytest.fixture
+def open_search(tmp_path, cache_dir, demo_manifest):
+    """Opens a sweep on the demo's data, with no plan and no tokens."""
+
+    def begin(*overrides, name="study"):
+        request = Request(config=compose([f"dir={tmp_path / name}", *overrides]))
+        study = Study.create(request.config, demo_manifest, tokenizer_path(demo_manifest, cache_dir))
+        study.save_request(request.config, request.id)
+        return strategy_for(request)(request, study)
+
+    return begin
+
+
+@pytest.fixture(scope="session")
+def finish_run():
+    """Records a made-up loss for a run. A loss of None is a divergence."""
+
+    def finish(study, run, loss):
+        result = Result(
+            status="done" if loss else "diverged",
+            losses={"validation": loss or 0.5},
+            own_steps=run.steps,
+            seconds={"train": 1.0},
+            execution=Execution(device="none", peak_flops=1e12, peak_measured=False),
+            finished="",
+        )
+        study.finish(run, result, ())
+
+    return finish

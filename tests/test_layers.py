@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,21 +12,9 @@ from isoflop.cli import VERBS
 PACKAGE = Path(isoflop.__file__).parent
 STORED = Path(__file__).parent / "study/stored/format-1"
 LAYERS = [
-    *(
-        "errors",
-        "counts",
-        "text",
-        "display",
-        "files",
-        "laws",
-        "config",
-        "planning",
-        "data",
-        "study",
-        "tables",
-        "fitting",
-    ),
-    *("comparing", "training", "advice", "launch", "reporting", "tracking", "sweep", "cli", "__main__"),
+    *("errors", "counts", "text", "display", "files", "laws", "config", "data", "planning", "study", "tables"),
+    *("fitting", "comparing", "training", "advice", "launch", "reporting", "tracking"),
+    *("search", "sweep", "slurm", "dispatch", "cli", "__main__"),
 ]
 
 
@@ -44,6 +33,22 @@ def test_imports_point_one_way(layer):
     used = {name[1] for name in names if name[0] == "isoflop" and len(name) > 1}
     assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
     assert layer == "training" or not [name for name in names if name[0] in ("torch", "accelerate")]
+
+
+def files_with(pattern):
+    files = (file for file in PACKAGE.rglob("*.py") if re.search(pattern, file.read_text()))
+    return {file.relative_to(PACKAGE).as_posix() for file in files}
+
+
+def test_only_the_slurm_package_knows_slurm():
+    found = files_with(r"\b(sbatch|srun|squeue|sinfo|scancel|scontrol|sacct)\b|\bSLURM_")
+    # The config documents and checks sbatch's options, and a claim records the job that made it.
+    assert {name for name in found if not name.startswith("slurm/")} == {"config/launcher.py", "study/claims.py"}
+
+
+def test_a_strategy_is_chosen_in_one_place_and_knows_no_launcher():
+    assert files_with(r"\brequests?(\[0\])?\.kind\b") == {"search/strategies.py"}
+    assert not [name for name in files_with(r"isoflop\.launch\b") if name.startswith("search/")]
 
 
 @pytest.mark.parametrize(

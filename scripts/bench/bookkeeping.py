@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from isoflop.config.compose import compose
-from isoflop.search.request import Goal
+from isoflop.search.request import Request
 from isoflop.study.device_time import spending
 from isoflop.study.folder import Study
 from isoflop.study.records import PHASES, Execution, Result
@@ -40,15 +40,15 @@ def isoflop(*arguments):
 
 def status(overrides, scratch):
     config = compose([*overrides, f"sweep.seeds={list(range(100))}", f"dir={scratch / 'study'}"])
-    (course,) = begin([Goal(kind="sweep", config=config)], announce=lambda _: None)
+    (search,) = begin([Request(config=config)], announce=lambda _: None)
     execution = Execution(device="none", peak_flops=1)
-    runs = pending(course, print)
+    runs = pending(search, print)
     for run in runs[:-100]:
         losses, seconds = {"made up": 9 / run.params**0.3 + 9 / run.tokens**0.3}, dict.fromkeys(PHASES, 1.0)
         result = Result(
             status="done", losses=losses, own_steps=run.steps, seconds=seconds, execution=execution, finished=""
         )
-        course.study.finish(run, result, [])
+        search.study.finish(run, result, [])
     ours = min(isoflop("status", config.dir)[1] for _ in range(5))
     bare = "import glob, json, sys; [json.load(open(file)) for file in glob.glob(sys.argv[1] + '/runs/*/result.json')]"
     floor = min(python("-c", bare, config.dir)[1] for _ in range(5))

@@ -14,7 +14,7 @@ _HOMES = {
     "plan": "sweep.plan",
     "prepare": "sweep.begin",
     "calibrate": "sweep.calibrate",
-    "tune": "sweep.tune",
+    "tune": "dispatch.run",
     "run": "dispatch.run",
     "check": "dispatch.run",
     "status": "dispatch.status",

@@ -17,7 +17,8 @@ from isoflop.counts import parse_count
 from isoflop.fitting.refit import refit
 from isoflop.planning.grid import grid
 from isoflop.search import check
-from isoflop.search.request import Course, Goal, with_budgets
+from isoflop.search.grid import GridSearch
+from isoflop.search.request import Request, with_sweep
 from isoflop.study.device_time import metered
 from isoflop.study.folder import Study
 from isoflop.study.records import Execution, Result, Round
@@ -39,13 +40,13 @@ def finish(study, runs, factor=1.0):
 
 
 def checked(study, flops, factor):
-    course = Course(check.check_goal(study, flops, None, []), study)
-    finish(study, pending(course, print), factor)
-    return course
+    search = check.CheckSearch(check.check_request(study, flops, None, []), study)
+    finish(study, pending(search, print), factor)
+    return search
 
 
 def grow(study, budget, factor=1.0):
-    runs = grid(with_budgets(study.config(), [budget]), study.manifest.id, study.manifest.vocab_size)
+    runs = grid(with_sweep(study.config(), budgets=(budget,)), study.manifest.id, study.manifest.vocab_size)
     study.add_round(Round(plan="more", reasons=(), runs=tuple(runs)), after=0)
     finish(study, runs, factor)
 
@@ -96,7 +97,7 @@ def test_run_and_check_keep_the_options_of_the_users_fit(own):
     conclude(checked(own, 1.6e12, 1.0), "done")
     assert json.loads((own.path / "fit.json").read_text())["options"] == options
     grow(own, 3.2e11)
-    document = conclude(Course(Goal(kind="sweep", config=own.config()), own), "done").fit
+    document = conclude(GridSearch(Request(config=own.config()), own), "done").fit
     assert (document["options"], document["parametric"]["alpha"]) == (options, 0.3)
 
 
@@ -111,9 +112,9 @@ def test_a_checks_hours_are_its_own_and_count_across_restarts(own, cli):
     )
     assert "hours that it was allowed" in outcome.out and "100x the compute" in outcome.out, outcome
     spend(20)
-    capped, free = (check.check_goal(own, 1.6e13, None, overrides) for overrides in (["sweep.max_hours=1m"], []))
-    assert shared_cap([Course(capped, own)]).seconds == pytest.approx(1060, abs=5)
-    assert shared_cap([Course(free, own)]) is None
+    capped, free = (check.check_request(own, 1.6e13, None, overrides) for overrides in (["sweep.max_hours=1m"], []))
+    assert shared_cap([check.CheckSearch(capped, own)]).seconds == pytest.approx(1060, abs=5)
+    assert shared_cap([check.CheckSearch(free, own)]) is None
 
 
 def test_a_fit_on_a_base_law_keeps_that_law(own, study):

@@ -17,7 +17,7 @@ from isoflop.data.prepare import make_manifests, prepare, share
 from isoflop.data.shingles import Repeats
 from isoflop.data.store import held_out_path
 from isoflop.errors import UserError
-from isoflop.study.table import fresh_tokens
+from isoflop.planning.tokens import fresh_tokens
 
 EVERYTHING = 10**7
 

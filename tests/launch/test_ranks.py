@@ -45,7 +45,7 @@ def test_stopped_under_one_count_of_ranks_and_resumed_under_the_other(
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(isoflop.run, first)
         until(folder, lambda: running.done() or (Study.exists(folder) and in_mid_run(folder)))
-        assert isoflop.stop(folder) and running.result()[0].ending == "stopped"
+        assert isoflop.stop(folder) and running.result()[0].exit_reason == "stopped"
     assert list(folder.glob("jobs/*/checkpoints/*.safetensors"))
     isoflop.run(second)
     results = [result for _, _, result in Study.open(folder).states()]

@@ -11,7 +11,7 @@ from isoflop.files import shipped
 from isoflop.planning.grid import grid
 from isoflop.planning.hyper import lr_at
 from isoflop.planning.runs import by_job, own_steps
-from isoflop.search.request import with_budgets
+from isoflop.search.request import with_sweep
 from isoflop.training.model import empty_model
 
 config_of = functools.cache(lambda *overrides: compose(overrides))
@@ -48,7 +48,7 @@ def test_shipped_experiments_spend_their_budgets(experiment, model):
 @pytest.mark.parametrize("power", range(10, 23))
 def test_budgets_from_1e10_to_1e22(power):
     small = power < 15
-    config = with_budgets(config_of("experiment=demo" if small else "experiment=h100_8h"), [10.0**power])
+    config = with_sweep(config_of("experiment=demo" if small else "experiment=h100_8h"), budgets=(10.0**power,))
     runs = grid(config, "data", 257 if small else 8192)
     assert len(runs) >= 3
     check(runs)
@@ -56,7 +56,7 @@ def test_budgets_from_1e10_to_1e22(power):
 
 @given(st.floats(9, 22), st.floats(1.1, 8), st.sampled_from(["wsd", "cosine"]))
 def test_runs_of_a_job_take_the_same_steps_until_they_branch(power, ratio, schedule):
-    config = with_budgets(config_of(f"recipe.schedule={schedule}"), [10**power, ratio * 10**power])
+    config = with_sweep(config_of(f"recipe.schedule={schedule}"), budgets=(10**power, ratio * 10**power))
     runs = grid(config, "data", 257)
     assert all(run.flops == pytest.approx(run.budget, rel=0.01) for run in runs)
     for *shorter, longest in by_job(runs).values():
@@ -94,7 +94,7 @@ def test_identity_follows_what_moves_a_loss_and_nothing_else():
     assert not ids() & ids(data="other")
     for override in ("sweep.seeds=[1]", "recipe.weight_decay=0", "recipe.precision=bf16", "sweep.unique_tokens=1e5"):
         assert not ids() & ids(override)
-    relabelled = with_budgets(config_of(), [budget * (1 + 1e-9) for budget in config_of().sweep.budgets])
+    relabelled = with_sweep(config_of(), budgets=tuple(budget * (1 + 1e-9) for budget in config_of().sweep.budgets))
     assert ids() == {run.id for run in grid(relabelled, "data", 257)}
 
 

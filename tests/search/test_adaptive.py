@@ -1,25 +1,17 @@
 """Real studies, whose results come from a made-up law and not from training."""
 
+import functools
 import math
 import random
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-from isoflop.config.compose import compose
-from isoflop.data.prepare import make_manifests, tokenizer_path
 from isoflop.errors import UserError
 from isoflop.fitting.fit import fit_document
-from isoflop.planning.hours import token_limit
 from isoflop.planning.runs import MIN_STEPS
-from isoflop.search.request import Course, Goal
-from isoflop.study.folder import Study
-from isoflop.study.records import Execution, Result
-from isoflop.sweep.loop import in_order, pending, tasks_for
+from isoflop.planning.tokens import token_limit
 from isoflop.sweep.plan import plan
-
-EXECUTION = Execution(device="none", peak_flops=1e12, peak_measured=False)
 
 
 def law(ratio=28.0, noise=0.0, repeats=0.0):
@@ -32,47 +24,13 @@ def law(ratio=28.0, noise=0.0, repeats=0.0):
     return loss
 
 
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
-    return folder, make_manifests([compose([]).data], folder)[0]
-
-
 @pytest.fixture
-def course(tmp_path, cache):
-    def begin(*overrides, name="study"):
-        config = compose(["sweep.adaptive=true", f"dir={tmp_path / name}", f"cache_dir={cache[0]}", *overrides])
-        goal = Goal(kind="sweep", config=config)
-        study = Study.create(config, cache[1], tokenizer_path(cache[1], Path(config.cache_dir)))
-        study.save_request(config, goal.plan)
-        return Course(goal, study)
-
-    return begin
+def search(open_search):
+    return functools.partial(open_search, "sweep.adaptive=true")
 
 
-def train(course, loss, most=math.inf, say=lambda reason: None):
-    """Finishes runs in the order of the real driver, and returns them. A loss of None is a divergence."""
-    trained = []
-    while runs := pending(course, say):
-        for run in (run for task in in_order(tasks_for(course, runs, None)) for run in task.runs):
-            if len(trained) >= most:
-                return trained
-            value = loss(run)
-            result = Result(
-                status="done" if value else "diverged",
-                losses={"validation": value or 0.5},
-                own_steps=run.steps,
-                seconds={"train": 1.0},
-                execution=EXECUTION,
-                finished="",
-            )
-            course.study.finish(run, result, ())
-            trained.append(run)
-    return trained
-
-
-def test_a_study_finds_the_law_and_says_why(course):
-    begun, said = course(), []
+def test_a_study_finds_the_law_and_says_why(search, train):
+    begun, said = search(), []
     runs = train(begun, law(ratio=60), say=said.append)
     found = fit_document(begun.study.path)["isoflop"]
     assert found["a"] == pytest.approx(0.5, abs=0.02)
@@ -83,27 +41,27 @@ def test_a_study_finds_the_law_and_says_why(course):
     assert all(round_.reasons for round_ in begun.study.rounds())
 
 
-def test_restarts_change_no_decision(course):
-    loss, whole = law(noise=0.03), course(name="whole")
+def test_restarts_change_no_decision(search, train):
+    loss, whole = law(noise=0.03), search(name="whole")
     train(whole, loss)
-    while train(course(), loss, most=4):
+    while train(search(), loss, most=4):
         pass
-    assert course().study.rounds() == whole.study.rounds()
+    assert search().study.rounds() == whole.study.rounds()
 
 
 @pytest.mark.parametrize("noise", [0, 0.02, 0.05])
-def test_a_larger_budget_trains_only_itself(course, noise):
+def test_a_larger_budget_trains_only_itself(search, train, noise):
     loss = law(ratio=12, noise=noise)
-    first = train(course("sweep.budgets=[2e10,4e10]"), loss)
-    extended = course()
+    first = train(search("sweep.budgets=[2e10,4e10]"), loss)
+    extended = search()
     assert {run.budget for run in plan(extended.config).missing} == {8e10, 1.6e11}
     added = train(extended, loss)
     assert {run.budget for run in added} == {8e10, 1.6e11}
-    assert {*first, *added} == set(train(course(name="at-once"), loss))
+    assert {*first, *added} == set(train(search(name="at-once"), loss))
 
 
-def test_the_plan_is_what_a_good_guess_trains_and_follows_the_losses(course):
-    good, surprised = course(), course(name="surprised")
+def test_the_plan_is_what_a_good_guess_trains_and_follows_the_losses(search, train):
+    good, surprised = search(), search(name="surprised")
     assert set(plan(good.config).runs) == set(train(good, law()))
     runs = train(surprised, law(ratio=5), most=9)
     assert set(runs) < set(plan(surprised.config).runs)
@@ -113,45 +71,45 @@ def test_the_plan_is_what_a_good_guess_trains_and_follows_the_losses(course):
     assert not finished.missing
 
 
-def test_a_cap_leaves_something_to_fit(course):
-    begun = course()
+def test_a_cap_leaves_something_to_fit(search, train):
+    begun = search()
     train(begun, law(), most=8)
     assert fit_document(begun.study.path)["isoflop"]["a"] == pytest.approx(0.5, abs=0.05)
 
 
-def test_diverged_runs_are_stepped_around(course):
-    begun, loss = course(), law()
+def test_diverged_runs_are_stepped_around(search, train):
+    begun, loss = search(), law()
     flank = max((run for run in plan(begun.config).runs if run.budget == 8e10), key=lambda run: run.params)
     train(begun, lambda run: None if run == flank else loss(run))
     assert [minimum["bracketed"] for minimum in fit_document(begun.study.path)["isoflop"]["budgets"]] == [True] * 4
-    assert len(train(course(name="hopeless"), lambda run: None)) <= 20
+    assert len(train(search(name="hopeless"), lambda run: None)) <= 20
 
 
-def test_the_search_stops_at_the_corpus_and_at_too_few_steps(course):
-    begun = course("sweep.budgets=[1e12]")
+def test_the_search_stops_at_the_corpus_and_at_too_few_steps(search, train):
+    begun = search("sweep.budgets=[1e12]")
     limit = token_limit(begun.config, begun.study.manifest)
     assert limit / 1.7 < max(run.tokens for run in train(begun, law(ratio=1e5))) <= limit
-    runs = train(course("sweep.budgets=[2e10]", name="warming"), law(ratio=1e-3))
+    runs = train(search("sweep.budgets=[2e10]", name="warming"), law(ratio=1e-3))
     assert 0.2 < max(run.hyper.warmup_steps / run.steps for run in runs) <= 0.4
-    runs = train(course("sweep.budgets=[2e10]", "recipe.warmup_tokens=1", name="starved"), law(ratio=1e-3))
+    runs = train(search("sweep.budgets=[2e10]", "recipe.warmup_tokens=1", name="starved"), law(ratio=1e-3))
     assert MIN_STEPS <= min(run.steps for run in runs) < 3 * MIN_STEPS
     with pytest.raises(UserError, match=r"Lower sweep\.budgets"):
-        plan(course("sweep.budgets=[1e12,1e15]").config)
+        plan(search("sweep.budgets=[1e12,1e15]").config)
 
 
-def test_only_listed_sizes_are_chosen_and_then_seeds(course):
+def test_only_listed_sizes_are_chosen_and_then_seeds(search, train):
     sizes = "sweep.sizes=[{width:12},{width:20},{width:28}]"
-    begun = course(sizes, "sweep.seeds=[1,5]", "sweep.budgets=[4e10]")
+    begun = search(sizes, "sweep.seeds=[1,5]", "sweep.budgets=[4e10]")
     runs = train(begun, lambda run: law()(run) + 0.1 * (run.seed == 5))
     assert {run.shape.width for run in runs} == {12, 20, 28}
     assert {run.seed for run in runs[:6]} == {1, 5}
     assert {run.seed for run in runs[6:10]} == {0, 2}
-    assert max(Counter(run.id for round_ in course().study.rounds() for run in round_.runs).values()) == 1
+    assert max(Counter(run.id for round_ in search().study.rounds() for run in round_.runs).values()) == 1
 
 
-def test_each_amount_of_unique_data_gets_its_own_sizes(course):
+def test_each_amount_of_unique_data_gets_its_own_sizes(search, train):
     loss = law(repeats=0.6)
-    runs = train(course("sweep.unique_tokens=[100000,5000000]", "sweep.seeds=[0,1]"), loss)
+    runs = train(search("sweep.unique_tokens=[100000,5000000]", "sweep.seeds=[0,1]"), loss)
     best = {}
     for unique in (100_000, 5_000_000):
         top = sorted((run for run in runs if (run.budget, run.unique_tokens) == (1.6e11, unique)), key=loss)

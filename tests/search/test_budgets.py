@@ -13,11 +13,11 @@ import isoflop
 from isoflop.errors import UserError
 from isoflop.launch.devices import devices_for
 from isoflop.laws.gpus import GPUS
-from isoflop.planning.hours import token_limit
-from isoflop.planning.rates import remember
+from isoflop.planning.rates import cache_rates
 from isoflop.planning.runs import own_steps
 from isoflop.planning.speed import Rates, Sample
-from isoflop.search.request import Goal, configs_of
+from isoflop.planning.tokens import token_limit
+from isoflop.search.request import Request, sweep_requests
 from isoflop.study.device_time import metered, spending
 from isoflop.study.records import PHASES, Execution, Result
 from isoflop.study.tasks import Task
@@ -33,13 +33,13 @@ def offline(tmp_path):
 
 
 def start(*overrides):
-    return beginning.begin([Goal(kind="sweep", config=isoflop.compose(overrides))], announce=lambda _: None)[0]
+    return beginning.begin([Request(config=isoflop.compose(overrides))], announce=lambda _: None)[0]
 
 
-def train(course, flops_per_second, noise=0.002):
+def train(search, flops_per_second, noise=0.002):
     """On a card whose speed grows with width. `flops_per_second` takes the number of runs that have finished."""
-    study, said = course.study, []
-    while runs := pending(course, said.append):
+    study, said = search.study, []
+    while runs := pending(search, said.append):
         for run in sorted(runs, key=lambda run: run.budget):
             finished = [each for each in study.runs() if study.is_finished(each)]
             steps = own_steps([*finished, run])[run.id]
@@ -68,8 +68,8 @@ def train(course, flops_per_second, noise=0.002):
 )
 def test_a_study_ends_near_its_hour_with_whole_curves_whatever_was_assumed(offline, speed):
     overrides = [*offline, "launcher=slurm", "sweep.gpu=h100"]
-    hours, _ = train(course := start(*overrides), speed)
-    sizes = Counter(run.budget for run in course.study.runs())
+    hours, _ = train(search := start(*overrides), speed)
+    sizes = Counter(run.budget for run in search.study.runs())
     assert 0.7 < hours <= 1 and len(sizes) >= 3 and min(sizes.values()) >= 3
     again = isoflop.plan(overrides)
     assert set(again.config.sweep.budgets) == set(sizes) and not again.missing
@@ -95,7 +95,7 @@ def test_run_times_the_card_that_it_finds_once(offline, monkeypatch, tmp_path):
             )
             for n in (10**5, 10**7)
         )
-        remember(config, 257, [Rates(device=card, peak_flops=1e15, samples=samples)], here=True, slowed=slowed)
+        cache_rates(config, 257, [Rates(device=card, peak_flops=1e15, samples=samples)], here=True, slowed=slowed)
         return []
 
     monkeypatch.setattr(beginning, "time_device", time_device)
@@ -104,8 +104,8 @@ def test_run_times_the_card_that_it_finds_once(offline, monkeypatch, tmp_path):
     timed, tops = [], []
     cases = [("fast", 2e6, True), ("fast", 4e6, False), ("fast", 4e6, False), ("slow", 4e5, False)]
     for number, (card, speed, slowed) in enumerate(cases):  # noqa: B007
-        course = start(*offline, "sweep.gpu=b200", f"dir={tmp_path / str(number)}", f"cache_dir={tmp_path / 'cache'}")
-        tops.append(max(course.config.sweep.budgets) / speed)
+        search = start(*offline, "sweep.gpu=b200", f"dir={tmp_path / str(number)}", f"cache_dir={tmp_path / 'cache'}")
+        tops.append(max(search.config.sweep.budgets) / speed)
     assert timed == ["fast", "fast", "slow"] and max(tops) < 1.3 * min(tops)
 
 
@@ -137,19 +137,19 @@ def test_a_study_that_a_cap_cut_short_goes_on_to_its_budgets(offline, spent, cap
 
 
 def test_a_card_far_slower_than_assumed_still_gets_three_budgets(offline):
-    hours, _ = train(course := start(*offline, "launcher=slurm"), lambda _: 2.5e13)
-    assert hours < 1 and len({run.budget for run in course.study.runs()}) == 3
+    hours, _ = train(search := start(*offline, "launcher=slurm"), lambda _: 2.5e13)
+    assert hours < 1 and len({run.budget for run in search.study.runs()}) == 3
 
 
 def test_a_study_that_joins_a_multirun_takes_the_budgets_of_the_others(offline):
     def begun(values):
         overrides = [*offline, "launcher=slurm", "sweep.gpu=h100", f"recipe.weight_decay={values}"]
-        goals = [Goal(kind="sweep", config=config) for config in configs_of(overrides, multirun=True)]
-        return beginning.begin(goals, announce=lambda _: None)
+        requests = sweep_requests(overrides, multirun=True)
+        return beginning.begin(requests, announce=lambda _: None)
 
-    for course in (two := begun("0.1,0.05")):
-        pending(course, print)
-    assert {course.config.sweep.budgets for course in begun("0.1,0.05,0.2")} == {two[0].config.sweep.budgets}
+    for search in (two := begun("0.1,0.05")):
+        pending(search, print)
+    assert {search.config.sweep.budgets for search in begun("0.1,0.05,0.2")} == {two[0].config.sweep.budgets}
 
 
 def test_steps_that_may_not_compile_are_assumed_slower():
@@ -219,7 +219,7 @@ def test_budgets_follow_the_tokens_that_the_corpus_turns_out_to_have(tmp_path):
         (tmp_path / f"{number}.txt").write_text(" ".join(rng.choices(words, k=400)))
     overrides = [*HOUR, "data=local", f"data.files='{tmp_path}/*.txt'", "data.vocab_size=512", "data.max_epochs=3000"]
     overrides += ["launcher=slurm", "sweep.gpu=h100", f"dir={tmp_path / 'study'}"]
-    guessed, course = isoflop.plan(overrides), start(*overrides)
-    limit = token_limit(course.config, course.study.manifest)
+    guessed, search = isoflop.plan(overrides), start(*overrides)
+    limit = token_limit(search.config, search.study.manifest)
     assert max(run.tokens for run in isoflop.plan(overrides).runs) < limit < max(run.tokens for run in guessed.runs)
-    assert course.config.sweep.budgets == isoflop.plan(overrides).config.sweep.budgets
+    assert search.config.sweep.budgets == isoflop.plan(overrides).config.sweep.budgets

@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import linregress
 
-from isoflop.search.lr_batch import RATES, Cell, Search, correct
+from isoflop.search.lr_batch import RATES, Cell, CellSearch, correct
 
 SIZES = np.array([1e6, 2.2e6, 5e6])
 FALLING = (-1.0, 0.0)
@@ -14,11 +15,11 @@ FALLING = (-1.0, 0.0)
 
 def searched(loss, start, batches=range(20), halving_gain=0.0):
     losses = {}
-    search = Search(losses, batches, halving_gain)
-    cells = search.opening(start, scan=True)
+    search = CellSearch(losses, batches, halving_gain)
+    cells = search.first_cells(start, scan=True)
     while cells:
         losses.update({cell: loss(cell) for cell in cells})
-        cells = search.extension()
+        cells = search.next_cells()
     return search
 
 
@@ -42,6 +43,11 @@ def test_a_start_where_everything_diverges_walks_down_and_stops_short_of_the_cli
     optimum = searched(bowl(-9, 5, cliff=-10), Cell(-1, 5)).optimum()
     assert -11.5 <= optimum.lr < -11
     assert optimum.lr_inside
+
+
+def test_a_start_sixteen_times_off_is_mended_in_the_first_round():
+    for best in (-12, -4):
+        assert Cell(best, 5) in CellSearch({}, range(20)).first_cells(Cell(-8, 5), scan=True)
 
 
 def test_a_search_gives_up_when_the_lowest_rate_diverges():
@@ -82,6 +88,14 @@ def test_a_contradicted_slope_moves_towards_the_truth_and_further_with_more_size
 def test_no_optima_make_the_rate_grow_with_size():
     correction = correct(SIZES, SIZES**1.5, SIZES**-0.33, [True] * 3, FALLING)
     assert correction.assumed + correction.shift == pytest.approx(0)
+
+
+def test_optima_that_scatter_allow_the_slopes_of_a_least_squares_line():
+    sizes, assumed = 1e6 * 2.0 ** np.arange(6), 2.0 ** (-0.33 * np.arange(6))
+    optima = assumed * 2.0 ** np.array([1.5, -1.5, 1, -1, 1.5, -1.5])
+    line = linregress(np.log2(sizes), np.log2(optima))
+    allowed = correct(sizes, optima, assumed, [True] * 6, FALLING).measured
+    assert allowed == pytest.approx((line.slope - 2 * line.stderr, line.slope + 2 * line.stderr))
 
 
 def test_bounds_give_no_slope():

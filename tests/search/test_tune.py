@@ -8,12 +8,13 @@ import isoflop
 from isoflop.config.compose import compose
 from isoflop.planning.hyper import apply_rule
 from isoflop.planning.runs import by_job
+from isoflop.search.tune import tune_requests
 from isoflop.study.folder import Study
 from isoflop.study.records import PHASES, Execution, Failure, Result
 from isoflop.sweep.begin import begin
 from isoflop.sweep.conclude import conclude
 from isoflop.sweep.loop import pending
-from isoflop.sweep.tune import plan_tune, tune_goals
+from isoflop.sweep.plan import plan_all
 
 QUIET = ["wandb.mode=disabled", "launcher.workers=1", "data.held_out_bytes=8000"]
 EXECUTION = Execution(device="none", peak_flops=1e9)
@@ -39,8 +40,8 @@ def planted(run):
 
 def simulate(*overrides, loss=planted, most=math.inf, config_dir=None):
     """A search whose runs take their losses from a formula. It is interrupted after `most` runs."""
-    (course,) = begin(tune_goals([*QUIET, *overrides], config_dir), lambda plan: None)
-    while most and (runs := pending(course, lambda reason: None)):
+    (search,) = begin(tune_requests([*QUIET, *overrides], config_dir), lambda plan: None)
+    while most and (runs := pending(search, lambda reason: None)):
         value, most = loss(runs[-1]), most - 1
         result = Result(
             status="done" if value else "diverged",
@@ -50,8 +51,8 @@ def simulate(*overrides, loss=planted, most=math.inf, config_dir=None):
             execution=EXECUTION,
             finished="2027-01-01T00:00:00+00:00",
         )
-        course.study.finish(runs[-1], result, [])
-    return conclude(course, "done" if most else "capped")
+        search.study.finish(runs[-1], result, [])
+    return conclude(search, "done" if most else "capped")
 
 
 def printed_sweep(conclusion):
@@ -85,7 +86,7 @@ def test_an_interruption_changes_no_decision():
     broken = simulate("dir=broken")
     assert Study.open(broken.path).rounds() == Study.open(whole.path).rounds()
     assert broken.recipe.read_text() == whole.recipe.read_text()
-    assert plan_tune([*QUIET, "dir=broken"])[0].missing == []
+    assert plan_all(tune_requests([*QUIET, "dir=broken"]))[0].missing == []
 
 
 @pytest.mark.parametrize(
@@ -133,19 +134,19 @@ def test_a_later_search_never_overwrites_a_recipe():
 
 
 def test_each_study_of_a_multirun_gets_its_own_folder_and_command():
-    goals = tune_goals(["model=llama,qwen3", "sweep.seeds=[1,2]"], multirun=True)
-    assert [Path(goal.config.dir).name for goal in goals] == ["llama-tune", "qwen3-tune"]
-    assert [compose(goal.overrides).model for goal in goals] == [goal.config.model for goal in goals]
+    requests = tune_requests(["model=llama,qwen3", "sweep.seeds=[1,2]"], multirun=True)
+    assert [Path(request.config.dir).name for request in requests] == ["llama-tune", "qwen3-tune"]
+    assert [compose(request.overrides).model for request in requests] == [request.config.model for request in requests]
 
 
 def test_no_recipe_comes_of_runs_that_diverged_or_failed():
     diverged = simulate("dir=diverged", loss=lambda run: None)
     assert (diverged.recipe, diverged.exit_code) == (None, 1) and "every run diverged" in diverged.text
-    (course,) = begin(tune_goals(QUIET), lambda plan: None)
-    for run in pending(course, print):
-        course.study.save_failure(run.job, Failure(message="out of memory"))
-    assert pending(course, print) == []
-    assert conclude(course, "done").recipe is None
+    (search,) = begin(tune_requests(QUIET), lambda plan: None)
+    for run in pending(search, print):
+        search.study.save_failure(run.job, Failure(message="out of memory"))
+    assert pending(search, print) == []
+    assert conclude(search, "done").recipe is None
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import isoflop
 from isoflop.config.launcher import LauncherConfig
 from isoflop.files import shipped
 from isoflop.planning.runs import by_job
-from isoflop.slurm.arrays import Demand, arrays
+from isoflop.slurm.arrays import TimedTask, arrays
 from isoflop.slurm.commands import Limits, minutes_of
 from isoflop.study.tasks import Task
 
@@ -39,15 +39,15 @@ def scripts_of(output):
 )
 def test_every_job_is_in_one_array_that_slurm_allows_and_has_time(tasks, seconds, longest, size, workers, gpus):
     launcher = LauncherConfig(name="slurm", partition="p", workers=workers, gpus_per_job=gpus, large_params=1e4)
-    demands = list(map(Demand, tasks, seconds))
-    made = arrays(demands, launcher, Limits({"p": longest}, "", size))
-    assert sorted(demand.task.job for array in made for demand in array.demands) == sorted(task.job for task in tasks)
+    timed_tasks = list(map(TimedTask, tasks, seconds))
+    made = arrays(timed_tasks, launcher, Limits({"p": longest}, "", size))
+    assert sorted(timed.task.job for array in made for timed in array.tasks) == sorted(task.job for task in tasks)
     for array in made:
-        assert len(array.demands) <= max(1, size) and 1 <= array.minutes <= longest
-        for demand in array.demands:
-            run = demand.task.runs[0]
+        assert len(array.tasks) <= max(1, size) and 1 <= array.minutes <= longest
+        for timed in array.tasks:
+            run = timed.task.runs[0]
             assert array.devices == (min(gpus, run.hyper.batch_size // 64) if run.params >= 1e4 else 1)
-            assert array.minutes >= min(longest, (demand.device_seconds or 0) / 60 / array.devices)
+            assert array.minutes >= min(longest, (timed.device_seconds or 0) / 60 / array.devices)
 
 
 @pytest.mark.parametrize(

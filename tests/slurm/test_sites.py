@@ -107,7 +107,7 @@ def test_the_last_job_waits_for_room_and_for_nothing_else(monkeypatch):
     monkeypatch.setattr(launcher, "submit", submit)
     monkeypatch.setattr(launcher, "ROOM_SECONDS", 0)
     with pytest.raises(Refused, match="Invalid account"):
-        launcher._submit_when_there_is_room([], [], None, 0)
+        launcher.SlurmLauncher(after=Mock(repairs=0)).train([])
 
 
 @pytest.mark.parametrize(

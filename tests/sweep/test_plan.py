@@ -7,14 +7,15 @@ import pytest
 
 import isoflop
 from isoflop.planning.hours import cap_hours
-from isoflop.planning.rates import remember
+from isoflop.planning.rates import cache_rates
 from isoflop.planning.runs import own_steps
 from isoflop.planning.speed import Rates, Sample, run_seconds
-from isoflop.search.request import Goal
+from isoflop.search.request import Request
 from isoflop.study.device_time import metered
 from isoflop.study.records import PHASES, Execution, Result
 from isoflop.sweep.begin import begin
-from isoflop.sweep.loop import in_order, pending, tasks_for
+from isoflop.sweep.local import in_order
+from isoflop.sweep.loop import pending, tasks_for
 
 H100 = ["experiment=h100_8h", "sweep.gpu=h100"]
 
@@ -28,13 +29,13 @@ def rates(tokens_per_second):
 
 
 def start(*overrides):
-    return begin([Goal(kind="sweep", config=isoflop.compose(overrides))], announce=lambda _: None)[0]
+    return begin([Request(config=isoflop.compose(overrides))], announce=lambda _: None)[0]
 
 
-def finish_with(course, loss):
+def finish_with(search, loss):
     """Every round, with made-up losses."""
     execution = Execution(device="none", peak_flops=1)
-    while runs := pending(course, print):
+    while runs := pending(search, print):
         for run in runs:
             result = Result(
                 status="done",
@@ -44,7 +45,7 @@ def finish_with(course, loss):
                 execution=execution,
                 finished="",
             )
-            course.study.finish(run, result, [])
+            search.study.finish(run, result, [])
 
 
 def test_plan_needs_no_network_and_writes_nothing(cli, tmp_path, monkeypatch):
@@ -83,9 +84,9 @@ def test_hours_need_a_device_and_must_be_enough(cli):
 
 def test_budgets_chosen_from_hours_stand_when_the_device_is_timed_again(tmp_path):
     overrides = ["sweep.hours=0.1", f"dir={tmp_path / 'study'}", f"cache_dir={tmp_path / 'cache'}"]
-    remember(isoflop.compose(overrides), 257, [rates(1e6)], here=True)
+    cache_rates(isoflop.compose(overrides), 257, [rates(1e6)], here=True)
     first = pending(start(*overrides), print)
-    remember(isoflop.compose(overrides), 257, [rates(4e5)], here=True)
+    cache_rates(isoflop.compose(overrides), 257, [rates(4e5)], here=True)
     assert pending(start(*overrides), print) == first == isoflop.plan(overrides).runs
     assert isoflop.plan([*overrides, f"dir={tmp_path / 'other'}"]).runs != first
 
@@ -99,9 +100,9 @@ def test_calibrate_gives_plan_its_time(tiny, tmp_path, cli):
 
 
 def test_work_goes_budget_by_budget(tmp_path):
-    course = start(f"dir={tmp_path}")
-    budgets = [task.runs[0].budget for task in in_order(tasks_for(course, pending(course, print), None))]
-    assert budgets == sorted(run.budget for run in course.study.runs())
+    search = start(f"dir={tmp_path}")
+    budgets = [task.runs[0].budget for task in in_order(tasks_for(search, pending(search, print), None))]
+    assert budgets == sorted(run.budget for run in search.study.runs())
 
 
 @pytest.mark.parametrize("best_ratio", [3, 250])
@@ -109,10 +110,10 @@ def test_a_minimum_on_the_edge_gets_more_sizes_unless_they_were_listed(tmp_path,
     def loss(run):
         return 2 + 0.01 * math.log(run.tokens / run.params / best_ratio) ** 2
 
-    course = start(f"dir={tmp_path / 'grid'}", "sweep.budgets=[8e10]", "recipe.warmup_tokens.scale=0.2")
-    finish_with(course, loss)
-    assert "is added" in course.study.rounds()[1].reasons[0]
-    assert isoflop.status(course.study.path).budgets[0].bracketed
+    search = start(f"dir={tmp_path / 'grid'}", "sweep.budgets=[8e10]", "recipe.warmup_tokens.scale=0.2")
+    finish_with(search, loss)
+    assert "is added" in search.study.rounds()[1].reasons[0]
+    assert isoflop.status(search.study.path).budgets[0].bracketed
     listed = start(
         f"dir={tmp_path / 'listed'}", "sweep.budgets=[8e10]", "sweep.sizes=[{width:20},{width:24},{width:28}]"
     )
@@ -135,13 +136,13 @@ def test_slurms_name_for_the_gpu_gives_an_estimate():
 
 def test_more_hours_are_planned_within_what_is_left_of_them(tmp_path):
     overrides = [f"dir={tmp_path / 'study'}", f"cache_dir={tmp_path / 'cache'}", "sweep.min_sizes=3"]
-    remember(isoflop.compose(overrides), 257, [rates(1e6)], here=True)
-    course = start(*overrides, "sweep.hours=0.05")
-    finish_with(course, lambda run: 2 + 0.01 * math.log(run.tokens / run.params / 25) ** 2)
-    with metered(course.study.path, devices=1, since=time.time() - 170):
+    cache_rates(isoflop.compose(overrides), 257, [rates(1e6)], here=True)
+    search = start(*overrides, "sweep.hours=0.05")
+    finish_with(search, lambda run: 2 + 0.01 * math.log(run.tokens / run.params / 25) ** 2)
+    with metered(search.study.path, devices=1, since=time.time() - 170):
         pass
     more = isoflop.plan([*overrides, "sweep.hours=0.1"])
-    assert 0 < more.device_seconds < 360 - 170 and max(more.config.sweep.budgets) > max(course.config.sweep.budgets)
+    assert 0 < more.device_seconds < 360 - 170 and max(more.config.sweep.budgets) > max(search.config.sweep.budgets)
 
 
 @pytest.mark.parametrize(

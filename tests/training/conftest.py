@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from isoflop.config.compose import compose
 from isoflop.planning.grid import grid
 from isoflop.planning.runs import by_job
-from isoflop.search.request import Goal
+from isoflop.search.request import Request
 from isoflop.sweep.begin import begin
 from isoflop.sweep.loop import pending, tasks_for
 from isoflop.training.job import do_task
@@ -75,7 +75,7 @@ def bench(tmp_path, tiny):
         config = compose(
             [*tiny, "sweep.sizes=[{width:12}]", "sweep.budgets=[5e8,1e9]", f"dir={tmp_path / name}", *overrides]
         )
-        (course,) = begin([Goal(kind="sweep", config=config)], announce=lambda _: None)
+        (course,) = begin([Request(config=config)], announce=lambda _: None)
         study = course.study
 
         def train(stop_at=math.inf):

@@ -1,5 +1,6 @@
 from isoflop.cli.hydra_flags import Cfg, ConfigDir, Overrides, show_config
 from isoflop.counts import format_count, format_duration
+from isoflop.text import table
 
 
 def command(overrides: Overrides = None, config_dir: ConfigDir = None, cfg: Cfg = None) -> None:
@@ -8,7 +9,6 @@ def command(overrides: Overrides = None, config_dir: ConfigDir = None, cfg: Cfg 
     Example: isoflop calibrate experiment=h100_1h
     """
     show_config(cfg, overrides, config_dir)
-    from isoflop.reporting.terminal import plain_console, table
     from isoflop.sweep.calibrate import calibrate
 
     rates = calibrate(overrides or (), config_dir=config_dir)
@@ -16,10 +16,10 @@ def command(overrides: Overrides = None, config_dir: ConfigDir = None, cfg: Cfg 
         (
             format_count(sample.params),
             format_count(sample.tokens_per_second),
-            f"{6 * sample.params * sample.tokens_per_second / rates.peak_flops:.1%}",
+            f"{rates.mfu(sample):.1%}",
             format_duration(sample.setup_seconds + sample.compile_seconds),
         )
         for sample in sorted(rates.samples, key=lambda sample: sample.params)
     )
-    plain_console().print(table(("N", "tokens/s", "6ND MFU", "set-up"), rows))
+    print(*table(rows, ("N", "tokens/s", "6ND MFU", "set-up")), sep="\n")
     print(f"On one {rates.device}. `isoflop plan` with the same overrides now gives the time and cost.")

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from isoflop.errors import UserError
 
 if TYPE_CHECKING:
-    from isoflop.sweep.conclude import Conclusion
+    from isoflop.sweep.conclude import SweepResult
 
 Overrides = Annotated[
     list[str] | None, Argument(help="Hydra overrides, such as experiment=gpu_quick.", show_default=False)
@@ -25,7 +25,7 @@ Detach = Annotated[bool, Option("--detach", help="Go on in the background, with 
 def show_config(
     cfg: str | None, overrides: Sequence[str] | None, config_dir: Path | None, multirun: bool = False
 ) -> None:
-    """Exits if --cfg was given."""
+    """Print the composed config and exit, if --cfg was given."""
     if cfg is None:
         return
     if cfg != "job":
@@ -40,5 +40,5 @@ def show_config(
     raise Exit
 
 
-def exit_as(conclusions: Sequence["Conclusion"]) -> None:
-    raise Exit(max((conclusion.exit_code for conclusion in conclusions), default=0))
+def exit_as(results: Sequence["SweepResult"]) -> None:
+    raise Exit(max((result.exit_code for result in results), default=0))

@@ -18,16 +18,14 @@ def command(
     Example: isoflop plan experiment=h100_8h sweep.gpu=h100 sweep.price=2.5
     """
     show_config(cfg, overrides, config_dir, multirun)
-    from isoflop.planning.plan_text import document, render
-    from isoflop.reporting.terminal import plain_console
-    from isoflop.search.request import configs_of
+    from isoflop.planning.plan_text import plan_json, plan_text
+    from isoflop.search.request import sweep_requests
     from isoflop.sweep.plan import plan_all
 
-    plans = plan_all(configs_of(overrides or (), config_dir, multirun))
+    plans = plan_all(sweep_requests(overrides or (), config_dir, multirun))
     if as_json:
-        documents = [document(plan) for plan in plans]
+        documents = list(map(plan_json, plans))
         together = {"runs": [run for each in documents for run in each["runs"]], "studies": documents}
         print(json.dumps(together if multirun else documents[0], indent=1))
-        return
-    for plan in plans:
-        plain_console().print(render(plan), soft_wrap=True)
+    else:
+        print("\n\n".join(map(plan_text, plans)))

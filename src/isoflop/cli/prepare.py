@@ -13,5 +13,5 @@ def command(
     from isoflop.sweep.begin import prepare
 
     for plan in prepare(overrides or (), config_dir=config_dir, multirun=multirun):
-        tokens = format_count(plan.token_bytes / plan.data.bytes_per_stored_token)
+        tokens = format_count(plan.distinct_tokens)
         print(f"{plan.config.name}: the {tokens} tokens that the plan reads are ready in {plan.config.cache_dir}.")

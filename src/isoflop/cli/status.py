@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from isoflop.errors import UserError
+from isoflop.text import paragraphs
 
 WATCH_SECONDS = 2
 
@@ -21,28 +22,29 @@ def command(
 
     Example: isoflop status studies/demo --watch
     """
-    from isoflop.dispatch.status import is_active, queue_lines, status
-    from isoflop.reporting.terminal import Display, plain_console, render
+    from isoflop.dispatch.status import is_active, status
+    from isoflop.reporting.status import status_text
+    from isoflop.slurm.queue import queue_lines
     from isoflop.study.folder import Study
 
     if watch and as_json:
         raise UserError("--json prints one document, so it cannot go with --watch.")
     if watch:
-        opened = Study.open(study)
-        if lines := list(queue_lines(status(study))):
-            print(*lines, sep="\n", file=sys.stderr)
-        with Display([opened]) as display:
+        from isoflop.reporting.terminal import ProgressDisplay
+
+        for line in queue_lines(status(study).slurm):
+            print(line, file=sys.stderr)
+        with ProgressDisplay([opened := Study.open(study)]) as display:
             while is_active(opened):
                 display.tick()
                 time.sleep(WATCH_SECONDS)
     now = status(study)
     if as_json:
-        json.dump(asdict(now), sys.stdout, indent=1)
-        print()
+        print(json.dumps(asdict(now), indent=1))
         return
-    plain_console().print(render(now), soft_wrap=True)
-    if lines := list(queue_lines(now)):
-        print("", *lines, sep="\n")
+    problems = (str(problem).splitlines() for problem in (*now.fallbacks, *now.failed))
+    queue = [*queue_lines(now.slurm), *filter(None, [now.slurm_problem])]
+    print(paragraphs(status_text(now).splitlines(), *problems, queue))
     if not now.active and (log := Path(now.path, "logs", "run.log")).exists():
         print(f"\nThe output of the work done in the background is in {log}.")
     if not now.active and now.counts["queued"] + now.counts["failed"]:

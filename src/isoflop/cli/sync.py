@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +15,6 @@ def command(
 
     Example: isoflop sync studies/demo --watch
     """
-    import sys
-
     from isoflop.dispatch.status import is_active
     from isoflop.tracking.sync import sync
 

@@ -20,10 +20,12 @@ def command(
     Example: isoflop tune experiment=h100_1h data=local data.files=corpus/
     """
     show_config(cfg, overrides, config_dir, multirun)
-    from isoflop.sweep.tune import plan_tune, tune
-    from isoflop.sweep.tune_plan import opening_lines
+    from isoflop.dispatch.run import tune
+    from isoflop.planning.plan_text import cost_lines
+    from isoflop.search.tune import tune_requests
+    from isoflop.sweep.plan import plan_all
 
     if not plan:
         exit_as(tune(overrides or (), config_dir=config_dir, multirun=multirun, detach=detach))
-    for planned in plan_tune(overrides or (), config_dir=config_dir, multirun=multirun):
-        print("\n".join(opening_lines(planned)))
+    for planned in plan_all(tune_requests(overrides or (), config_dir, multirun)):
+        print("\n".join(cost_lines(planned)))

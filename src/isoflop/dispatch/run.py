@@ -1,40 +1,47 @@
 """The verbs that start training."""
 
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from isoflop.config.schema import Config
 from isoflop.counts import parse_count
-from isoflop.errors import UserError
-from isoflop.planning.plan_text import opening_lines
-from isoflop.search.check import check_goal
-from isoflop.search.request import Goal, Request, configs_of
-from isoflop.slurm import submit as slurm
-from isoflop.slurm.launcher import hand_over
+from isoflop.planning.plan import Plan
+from isoflop.planning.plan_text import cost_lines
+from isoflop.search.check import check_request
+from isoflop.search.request import Overrides, Request, refuse_unused, sweep_requests
+from isoflop.search.tune import tune_requests
+from isoflop.slurm.launcher import run_on_slurm
+from isoflop.slurm.submit import check_cluster, dry_run
 from isoflop.study.folder import Study
-from isoflop.study.match import existing_study
-from isoflop.sweep import tune_plan
 from isoflop.sweep.begin import begin
-from isoflop.sweep.conclude import Conclusion
-from isoflop.sweep.local import detach as drive_detached
-from isoflop.sweep.local import drive
-from isoflop.sweep.plan import Plan, plan_all
+from isoflop.sweep.conclude import SweepResult
+from isoflop.sweep.local import run_detached, run_here
+from isoflop.sweep.plan import plan_all
 
 
 def run(
-    request: Request = (), *, config_dir: str | Path | None = None, multirun: bool = False, detach: bool = False
-) -> list[Conclusion]:
-    """Prepare, train, fit and report. Run it again to resume or extend.
+    overrides: Overrides = (), *, config_dir: str | Path | None = None, multirun: bool = False, detach: bool = False
+) -> list[SweepResult]:
+    """Prepare, train, fit and report. Call it again to resume or extend.
 
-    Returns one conclusion for each study, or none where the work goes on elsewhere: detached, or on Slurm.
+    It returns one result for each study, or none where the work goes on elsewhere: detached, or on Slurm.
     """
-    configs = configs_of(request, config_dir, multirun)
-    typed = () if isinstance(request, Config) else request.split() if isinstance(request, str) else request
-    if line := next((line for line in typed if line.lstrip("+").startswith("tune.")), None):
-        raise UserError(f"{line} has no effect on `isoflop run`. Give it to `isoflop tune`, or leave it out.")
-    return pursue([Goal(kind="sweep", config=config) for config in configs], detach)
+    requests = sweep_requests(overrides, config_dir, multirun)
+    why = "`isoflop run`. Give it to `isoflop tune`, or leave it out."
+    refuse_unused(overrides, lambda key: key.startswith("tune."), why)
+    return start(requests, detach)
+
+
+def tune(
+    overrides: Overrides = (), *, config_dir: str | Path | None = None, multirun: bool = False, detach: bool = False
+) -> list[SweepResult]:
+    """Search a few small sizes, fit the rules, and write a recipe. Call it again to resume.
+
+    It returns what `run` does, and each result's `recipe` is the file.
+    """
+    return start(tune_requests(overrides, config_dir, multirun), detach)
 
 
 def check(
@@ -44,38 +51,32 @@ def check(
     seed: int | None = None,
     overrides: Sequence[str] = (),
     detach: bool = False,
-) -> list[Conclusion]:
+) -> list[SweepResult]:
     """Record the study's forecast for a larger budget, train that one run, and say whether it fell in the interval."""
-    return pursue([check_goal(Study.open(Path(study)), parse_count(flops, "--flops"), seed, overrides)], detach)
+    return start([check_request(Study.open(Path(study)), parse_count(flops, "--flops"), seed, overrides)], detach)
 
 
-def pursue(goals: Sequence[Goal], detach: bool = False) -> list[Conclusion]:
-    if goals[0].config.launcher.name == "slurm":
-        return _on_slurm(goals)
-    courses = begin(goals, _announce, in_a_hurry=detach)
-    if not detach:
-        return drive(courses)
-    log_file = drive_detached(courses)
-    folder = courses[0].study.path
-    print(f"Running in the background, with its log in {log_file}.")
+def start(requests: Sequence[Request], detach: bool = False) -> list[SweepResult]:
+    """Carry out requests of any kind on the launcher that their config names."""
+    launcher = requests[0].config.launcher
+    if launcher.name == "slurm":
+        check_cluster(requests)
+        if launcher.dry_run:
+            for planned in (plans := plan_all(requests)):
+                _announce(planned)
+            print(dry_run(requests, plans))
+            return []
+        if (results := run_on_slurm(begin(requests, _announce))) or not launcher.submit:
+            return results
+    elif detach:
+        log_file = run_detached(begin(requests, _announce, defer_tokens=True))
+        print(f"Running in the background, with its log in {log_file}.")
+    else:
+        return run_here(begin(requests, _announce))
+    folder = shlex.quote(requests[0].config.dir)
     print(f"Follow it with `isoflop status {folder} --watch`, and end it with `isoflop stop {folder}`.")
     return []
 
 
-def _on_slurm(goals: Sequence[Goal]) -> list[Conclusion]:
-    slurm.check_cluster(goals)
-    if not goals[0].config.launcher.dry_run:
-        return hand_over(begin(goals, _announce))
-    plans = plan_all([goal.config for goal in goals])
-    if goals[0].kind == "tune":
-        studies = [existing_study(planned.config, planned.data) for planned in plans]
-        plans = list(map(tune_plan.search_plan, goals, plans, studies))
-    for planned in plans if goals[0].kind != "check" else ():
-        _announce(planned)
-    print(slurm.dry_run(goals, plans))
-    return []
-
-
 def _announce(planned: Plan) -> None:
-    lines = tune_plan.opening_lines if planned.runs[0].role == "tune" else opening_lines
-    print("\n".join(lines(planned)), file=sys.stderr, flush=True)
+    print("\n".join(cost_lines(planned)), file=sys.stderr, flush=True)

@@ -26,15 +26,21 @@ def check_precision(config: Config) -> None:
 
 
 def usable_cores() -> int:
-    """As many as this process may run on, its container pays for, and memory has room for."""
+    """Count the cores that this process may run on, its container pays for, and memory has room for."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if CGROUP_CPU_LIMIT.exists() and (limit := CGROUP_CPU_LIMIT.read_text().split())[0] != "max":
         cores = min(cores, round(int(limit[0]) / int(limit[1])))
     return max(1, min(cores, psutil.virtual_memory().available // CPU_WORKER_BYTES))
 
 
+def expected_workers(config: Config) -> int:
+    """The number of workers that a plan counts on. It cannot ask torch for the GPUs, so there it assumes one."""
+    local_cpu = config.train.device == "cpu" and config.launcher.name == "local"
+    return config.launcher.workers or (usable_cores() if local_cpu else 1)
+
+
 def local_devices(config: Config) -> list[str]:
-    """GPUs as CUDA_VISIBLE_DEVICES names them, or cores. Refuses a machine that cannot do what `config` asks."""
+    """List the cores, or the GPUs as CUDA_VISIBLE_DEVICES names them. Refuse a machine that `config` cannot use."""
     check_precision(config)
     launcher = config.launcher
     if config.train.device == "cpu":
@@ -48,7 +54,7 @@ def local_devices(config: Config) -> list[str]:
 
 
 def card_name(config: Config) -> str | None:
-    """Of this machine's first GPU, if `config` trains on one."""
+    """The name of this machine's first GPU, if `config` trains on one."""
     if config.train.device == "cpu":
         return None
     from isoflop.training.gpus import gpu_names
@@ -67,7 +73,7 @@ def is_large(run: Run, launcher: LauncherConfig, device: str) -> bool:
 
 
 def devices_for(task: Task, launcher: LauncherConfig) -> int:
-    """How many devices of a node train it. Each needs a sequence of the batch."""
+    """The number of devices on a node that train a task. Each needs at least one sequence of the batch."""
     run = task.runs[0]
     wanted = launcher.gpus_per_job if is_large(run, launcher, task.train.device) else 1
     return min(wanted, run.sequences)

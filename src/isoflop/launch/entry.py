@@ -12,12 +12,12 @@ from isoflop.study.tasks import STOP_SIGNALS
 
 
 def launcher_file(inbox: Path) -> Path:
-    """Names this machine's `accelerate launch`, which may outlive the wrapper that started it."""
+    """The file that names this machine's `accelerate launch`, which may outlive the wrapper that started it."""
     return inbox / f"launcher-{socket.gethostname()}.json"
 
 
 def _keep_off_the_network(inbox: Path) -> list[str]:
-    """Sets the variables, and returns the arguments, under which the ranks of one machine listen on loopback alone.
+    """Set the variables, and return the arguments, under which the ranks of one machine listen on loopback alone.
 
     torch's TCP store listens on every interface, whatever address it is given, so files take its place: here for
     torchrun, and in `training.worker` for the ranks.
@@ -36,7 +36,7 @@ def _keep_off_the_network(inbox: Path) -> list[str]:
 
 
 def main(arguments: list[str]) -> None:
-    """The config file among the `arguments` lies in the worker's inbox."""
+    """Become `accelerate launch`. The config file among the `arguments` must lie in the worker's inbox."""
     # `accelerate launch` kills its child soon after a signal, which can cut a checkpoint short. So it runs with the
     # signals blocked, and only the ranks unblock them. Apptainer, for one, clears a mask that is set outside it.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -16,7 +16,7 @@ from isoflop.launch.process import Worker, launch_of
 from isoflop.study.fallbacks import blame_suspect, fallbacks_of, save_fallback
 from isoflop.study.folder import Study
 from isoflop.study.records import Failure
-from isoflop.study.tasks import GRACE_SECONDS, Ending, Outcome, Task
+from isoflop.study.tasks import GRACE_SECONDS, ExitReason, Outcome, Task
 
 POLL_SECONDS = 0.02
 CLAIM_SECONDS = 1.0
@@ -28,7 +28,7 @@ def _key(task: Task) -> tuple[str, str]:
 
 
 class Pool:
-    """Use it as a context manager: leaving it lets workers checkpoint, and leaves none behind."""
+    """Hands tasks to workers. Leaving its `with` block lets them checkpoint, and leaves none behind."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Pool:
         self.close()
 
     def close(self) -> None:
-        """An interruption here, such as a second Ctrl-C, ends the wait and kills them."""
+        """Wait for the workers to checkpoint and end. An interruption, such as a second Ctrl-C, kills them at once."""
         try:
             busy = {worker for worker, task in self._workers.items() if task}
             for worker in self._workers:
@@ -65,7 +65,9 @@ class Pool:
             for worker in list(self._workers):
                 self._retire(worker)
 
-    def run(self, tasks: Sequence[Task], stop: Callable[[], bool], tick: Callable[[], None] = lambda: None) -> Ending:
+    def run(
+        self, tasks: Sequence[Task], stop: Callable[[], bool], tick: Callable[[], None] = lambda: None
+    ) -> ExitReason:
         """Do the tasks in order, as far as devices allow. A failed job is recorded, and holds up no other."""
         self._queue = list(tasks)
         self._studies |= {Path(task.study) for task in tasks}
@@ -73,7 +75,7 @@ class Pool:
             if stop():
                 return "stopped"
             for worker in list(self._workers):
-                if ending := self._attend(worker):
+                if ending := self._poll(worker):
                     return ending
             self._dispatch()
             tick()
@@ -96,7 +98,7 @@ class Pool:
             taken.add(_key(task))
 
     def _worker_with(self, count: int) -> Worker | None:
-        """An idle worker with this many devices, or a new one if there is room."""
+        """Find an idle worker with this many devices, or start one if there is room."""
         idle = [worker for worker, task in self._workers.items() if task is None]
         if fitting := [worker for worker in idle if len(worker.devices) == count]:
             return fitting[0]
@@ -114,7 +116,7 @@ class Pool:
         worker.kill()
         del self._workers[worker]
 
-    def _attend(self, worker: Worker) -> Ending | None:
+    def _poll(self, worker: Worker) -> ExitReason | None:
         """Deal with what has become of one worker, and say if that ends all work."""
         ended, task = worker.has_ended, self._workers[worker]
         if task is None:
@@ -124,14 +126,16 @@ class Pool:
         outcome = worker.inbox.take_outcome()
         if outcome and outcome.ending != "stopped":
             self._workers[worker] = None
-            return self._settle(task, outcome)
+            return self._on_outcome(task, outcome)
         if outcome or ended:
-            return self._lose(worker, task, "was told to stop" if outcome else "crashed")
+            return self._on_lost_worker(worker, task, "was told to stop" if outcome else "crashed")
         if worker.silent_seconds > 60 * self._launcher.hang_minutes:
-            return self._lose(worker, task, f"hung for {self._launcher.hang_minutes:g} minutes (launcher.hang_minutes)")
+            return self._on_lost_worker(
+                worker, task, f"hung for {self._launcher.hang_minutes:g} minutes (launcher.hang_minutes)"
+            )
         return None
 
-    def _settle(self, task: Task, outcome: Outcome) -> Ending | None:
+    def _on_outcome(self, task: Task, outcome: Outcome) -> ExitReason | None:
         self.outcomes.append(outcome)
         match outcome.ending:
             case "refused":
@@ -150,7 +154,7 @@ class Pool:
                 return outcome.ending
         return None
 
-    def _lose(self, worker: Worker, task: Task, what: str) -> Ending | None:
+    def _on_lost_worker(self, worker: Worker, task: Task, what: str) -> ExitReason | None:
         tail = worker.log_tail()
         self._retire(worker)
         if blame_suspect(Path(task.study), task.suspect_file):
@@ -164,15 +168,11 @@ class Pool:
         self._queue.insert(0, task)
         if study.stop_file.exists():
             return "stopped"
-        now = reached(study, task)
+        now = progress_digest(study, task)
         earlier, crashes = self._crashes.get(_key(task), (None, 0))
         self._crashes[_key(task)] = now, (crashes := crashes + 1 if now == earlier else 1)
         if crashes > self._launcher.retries:
-            log = (
-                worker.log_file.relative_to(study.path)
-                if worker.log_file.is_relative_to(study.path)
-                else worker.log_file
-            )
+            log = str(worker.log_file).removeprefix(f"{study.path}/")
             self._fail(task, Failure(message=f"Its worker {what}, on try {crashes}. The log is {log}.", log_tail=tail))
         else:
             self._say(f"The worker on {task.runs[0].name} {what}. Starting another.")
@@ -184,11 +184,11 @@ class Pool:
         self._say(f"{task.runs[0].name} failed. {failure.message}")
 
 
-def reached(study: Study, task: Task) -> str:
-    """Names what a job has on disk. While this changes from crash to crash, the job is getting somewhere."""
+def progress_digest(study: Study, task: Task) -> str:
+    """Hash what a job has on disk. While this changes from crash to crash, the job is making progress."""
     kept = {file.name.rpartition("-")[0] for file in study.job_dir(task.job).glob("checkpoints/*.safetensors")}
-    lessons = {file.read_bytes().hex() for file in study.job_dir(task.job).glob("micro-batch-*")}
-    return digest([len(study.missing(task.runs)), sorted(kept), sorted(lessons)])
+    micro_batches = {file.read_bytes().hex() for file in study.job_dir(task.job).glob("micro-batch-*")}
+    return digest([len(study.missing(task.runs)), sorted(kept), sorted(micro_batches)])
 
 
 def local_pool(config: Config, devices: Sequence[str], log_dir: Path, say: Callable[[str], None]) -> Pool:

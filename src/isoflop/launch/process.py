@@ -26,7 +26,7 @@ from isoflop.study.tasks import STOP_SIGNALS, Inbox
 
 TAIL_LINES = 20
 FOREIGN = re.compile(r"(ACCELERATE|PMI|OMPI|PET)_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
-"""Variables that describe some other launch."""
+"""These variables describe some other launch, so workers do not inherit them."""
 
 
 @record
@@ -50,7 +50,7 @@ def launch_of(launcher: LauncherConfig, device: str, compile_cache: Path | None 
 
 
 def launch_command(inbox: Inbox, ranks: int, launch: Launch, across: Mapping[str, object] | None = None) -> list[str]:
-    """Every setting is given, and a config file too, since Accelerate otherwise reads the user's own in silence."""
+    """Build the command, with a config file of every setting: Accelerate would silently read the user's own."""
     settings = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "MULTI_GPU" if ranks > 1 else "NO",  # also for CPU ranks: see ACCELERATE_USE_CPU
@@ -114,7 +114,7 @@ class Worker:
         return self._root() is None
 
     def _root(self) -> int | None:
-        """The id of its topmost live process. A signal may end a wrapper while the ranks under it checkpoint."""
+        """The id of the worker's topmost live process. A wrapper may die while its ranks checkpoint."""
         if self._process.poll() is None:
             return self._process.pid
         launcher = holder(launcher_file(self.inbox.path))
@@ -133,11 +133,11 @@ class Worker:
         return "\n".join([*lines, *text[cut:].splitlines()[-1:]])
 
     def ask_to_end(self) -> None:
-        """It checkpoints first."""
+        """Tell the worker to checkpoint and end."""
         self._driving.close()
 
     def kill(self) -> None:
-        """Also cleans up after a worker that has ended by itself."""
+        """Kill the worker and its ranks, or clean up after one that has ended by itself."""
         self.ask_to_end()
         if pid := self._root():
             with suppress(psutil.Error):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from isoflop.laws.gpus import Gpu
 
 SECONDS_PER_HOUR = 3600
-# bf16 weights and gradients (2 + 2), and fp32 master weights and Adam's two moments (4 + 4 + 4). No activations.
+# fp32 weights and Adam's two moments (4 + 4 + 4), and 4 more: fp32 gradients under autocast, or bf16 gradients and
+# bf16 weights (2 + 2) beside an fp32 master copy. No activations.
 TRAINING_BYTES_PER_PARAM = 16
 SERVING_BYTES_PER_PARAM = 2
 

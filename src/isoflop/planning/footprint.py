@@ -4,19 +4,20 @@ import math
 from collections.abc import Sequence
 
 from isoflop.config.schema import TrainConfig
+from isoflop.laws.cost import TRAINING_BYTES_PER_PARAM
 from isoflop.planning.runs import Run, by_job
 from isoflop.planning.shapes import Shape
 
-TRAINING_BYTES_PER_PARAM = 18  # fp32 weights, gradients and two moments, and a bf16 copy
-CHECKPOINT_BYTES_PER_PARAM = 12
+AUTOCAST_BYTES_PER_PARAM = 2  # the bf16 copy of the weights, on top of the training state
+CHECKPOINT_BYTES_PER_PARAM = 12  # fp32 weights and Adam's two moments
 RECORD_BYTES = 200_000  # a run's result, curves and W&B files
 USABLE_MEMORY = 0.7
 CPU_MEMORY_BYTES = 2**30
-"""What a CPU worker plans to use. It is a constant so that the micro-batch, and so every bit, is the same anywhere."""
+"""A CPU worker plans for this constant, so that its micro-batch, and so every bit, is the same on any machine."""
 
 
 def activation_bytes(shape: Shape, precision: str) -> int:
-    """What an uncompiled forward pass keeps of one sequence. A compiled one keeps less."""
+    """The bytes that an uncompiled forward pass keeps for one sequence. A compiled one keeps less."""
     size = 2 if precision == "bf16" else 4
     # In fp32: each of the four norms' input and normalised value. In the recipe's precision: the products' operands.
     block = 32 * shape.width + size * (8 * shape.width + (shape.top_k or 1) * 4 * shape.mlp_width)
@@ -27,9 +28,8 @@ def activation_bytes(shape: Shape, precision: str) -> int:
 
 def memory_bytes(run: Run, sequences: int) -> int:
     """Peak device memory at a micro-batch of `sequences`."""
-    return TRAINING_BYTES_PER_PARAM * run.shape.params_total + sequences * activation_bytes(
-        run.shape, run.hyper.precision
-    )
+    state = (TRAINING_BYTES_PER_PARAM + AUTOCAST_BYTES_PER_PARAM) * run.shape.params_total
+    return state + sequences * activation_bytes(run.shape, run.hyper.precision)
 
 
 def disk_bytes(runs: Sequence[Run], train: TrainConfig) -> int:
@@ -46,7 +46,9 @@ def micro_batch_limit(run: Run, device_bytes: float) -> int:
     return max(1, int(room / activation_bytes(run.shape, run.hyper.precision)))
 
 
-def even_pieces(sequences: int, most: int) -> int:
-    """A micro-batch of at most `most` sequences. Equal pieces compile once, so prefer them unless they are tiny."""
+def choose_micro_batch(run: Run, sequences: int, train: TrainConfig, device_bytes: float, limit: int | None) -> int:
+    """Split one device's `sequences` into micro-batches. `limit` is a bound learnt by running out of memory."""
+    most = min(sequences, limit or sequences, train.micro_batch or micro_batch_limit(run, device_bytes))
+    # Equal pieces compile once, so prefer them unless they are tiny.
     equal = max(size for size in range(1, most + 1) if sequences % size == 0)
     return equal if 2 * equal >= most else math.ceil(sequences / math.ceil(sequences / most))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 
 from isoflop.config.schema import Config
 from isoflop.config.sweep import MAX_RUNS
@@ -14,11 +13,11 @@ from isoflop.planning.runs import MIN_STEPS, Run, make_run
 from isoflop.planning.shapes import Shape
 
 SPAN_SLACK = 2.5
-"""How far outside `sweep.tokens_per_param` a size may be, to make up `sweep.min_sizes`."""
+"""A size may lie this factor outside `sweep.tokens_per_param`, to make up `sweep.min_sizes`."""
 
 
 def trainable(config: Config, shape: Shape, budget: float) -> bool:
-    """A size that the user listed is trained even if that is mostly warmup."""
+    """Whether a size gets enough steps and, unless the user listed it, is not mostly warmup."""
     hyper, steps = resolve(config.recipe, shape, budget)
     return steps >= MIN_STEPS and bool(config.sweep.sizes or not is_mostly_warmup(hyper, steps))
 
@@ -65,11 +64,11 @@ def _too_small(config: Config, smallest: Shape, budget: float) -> str:
     )
 
 
-def runs_at(config: Config, data_id: str, shape: Shape, budget: float, seeds: Iterable[int] | None = None) -> list[Run]:
-    """One size at one budget, for every seed and amount of unique data."""
+def runs_at(config: Config, data_id: str, shape: Shape, budget: float) -> list[Run]:
+    """The runs of one size at one budget, for every seed and amount of unique data."""
     return [
         make_run(data_id, config.recipe, shape, budget, seed, unique)
-        for seed, unique in itertools.product(seeds or config.sweep.seeds, config.sweep.unique_tokens or [None])
+        for seed, unique in itertools.product(config.sweep.seeds, config.sweep.unique_tokens or [None])
     ]
 
 

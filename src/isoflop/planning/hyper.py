@@ -8,14 +8,14 @@ from isoflop.planning.shapes import Shape
 
 COSINE_FLOOR = 0.1  # Hoffmann et al. decay by 10x
 MOST_WARMUP = 0.4
-"""Of a run's steps. Beyond it, and with the usual cooldown, warmup is the longest part of the run."""
+"""Beyond this share of a run's steps, and with the usual cooldown, warmup is the longest part of the run."""
 
 
 @record
 class Hyper:
     lr: float
     batch_size: int
-    """In tokens: a whole number of sequences."""
+    """The tokens in a batch, which are a whole number of sequences."""
     warmup_steps: int
     beta1: float
     beta2: float
@@ -77,7 +77,7 @@ def resolve(recipe: RecipeConfig, shape: Shape, budget: float) -> tuple[Hyper, i
 
 
 def is_mostly_warmup(hyper: Hyper, steps: int) -> bool:
-    """Such a run's loss tells of its schedule, and not of its size."""
+    """Whether warmup is so long that the run's loss reflects its schedule and not its size."""
     return hyper.warmup_steps > MOST_WARMUP * steps
 
 

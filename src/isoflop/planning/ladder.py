@@ -14,7 +14,7 @@ EXPERT_WIDTH_MULTIPLE = 8  # grouped matrix products need rows aligned to 16 byt
 
 
 def _heads(model: ModelConfig, width: int) -> int | None:
-    """None where the width does not divide into heads."""
+    """The number of attention heads, or None where the width does not divide into heads."""
     if width < model.min_heads * model.head_dim:
         return None if width % (2 * model.min_heads) else model.min_heads
     return None if width % model.head_dim else width // model.head_dim

@@ -1,89 +1,60 @@
-"""A plan, for people and as JSON."""
+"""A plan as text for people, and as JSON."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
 from isoflop.counts import format_count, format_duration, format_flops
-from isoflop.planning.footprint import CPU_MEMORY_BYTES, even_pieces, memory_bytes, micro_batch_limit
+from isoflop.planning.footprint import memory_bytes
+from isoflop.planning.hours import hours_to_fill
+from isoflop.planning.plan import Plan
 from isoflop.planning.runs import Run, by_job
 from isoflop.planning.shapes import transformers_config
-from isoflop.reporting.terminal import table
-from isoflop.search.budgets import hours_to_fill
-from isoflop.sweep.plan import Plan
+from isoflop.text import paragraphs, plural, table
 
 SHOWN_RUNS = 100
-USUAL_GPU_BYTES = 80e9
+HEADER = ("budget", "layers x width", "N", "D", "D/N", "steps", "batch", "lr", "head/N")
 
 
-def _size(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+def plan_text(plan: Plan) -> str:
+    return paragraphs(_runs_table(plan), _setup_lines(plan), [*cost_lines(plan), *_hints(plan)])
 
 
-def _dollars(plan: Plan) -> float | None:
-    price = plan.config.sweep.price
-    return price * plan.device_seconds / 3600 if price and plan.device_seconds is not None else None
-
-
-def _distance(plan: Plan) -> float | None:
-    sweep = plan.config.sweep
-    return sweep.target and sweep.target / max(sweep.budgets)
-
-
-def opening_lines(plan: Plan) -> Iterator[str]:
-    """The cost first, then the warnings."""
+def sweep_summary(plan: Plan) -> Iterator[str]:
     config, budgets = plan.config, sorted(set(plan.config.sweep.budgets))
     span = " to ".join(format_flops(budget) for budget in sorted({budgets[0], budgets[-1]}))
     done = f", {len(plan.runs) - len(plan.missing)} of them finished" if len(plan.missing) < len(plan.runs) else ""
     about = "about " if config.sweep.adaptive else ""
     yield (
-        f"{config.name}: {about}{len(plan.runs)} runs in {len(by_job(plan.runs))} jobs over {len(budgets)} "
-        f"budget{'s' * (len(budgets) > 1)} ({span} FLOPs){done}."
+        f"{config.name}: {about}{plural(len(plan.runs), 'run')} in {plural(len(by_job(plan.runs)), 'job')} over "
+        f"{plural(len(budgets), 'budget')} ({span} FLOPs){done}."
     )
     if plan.missing:
         yield f"To train: {about}{format_flops(plan.flops)} FLOPs, with shared steps counted once."
-    yield from time_lines(plan)
-    if (distance := _distance(plan)) and config.sweep.target:
-        target = format_flops(config.sweep.target)
-        yield f"The target, {target} FLOPs, is {format_count(distance, 2)} times the top budget."
-    yield from (f"Warning: {warning}" for warning in plan.warnings)
+    if (target := plan.config.sweep.target) and (distance := plan.target_distance):
+        yield f"The target, {format_flops(target)} FLOPs, is {format_count(distance, 2)} times the top budget."
 
 
-def time_lines(plan: Plan) -> Iterator[str]:
+def cost_lines(plan: Plan) -> Iterator[str]:
+    """The lines that every command prints before it trains: the runs, their cost, and any warnings."""
+    yield from plan.summary
     if plan.missing and plan.rates and plan.device_seconds is not None:
         assumed = "as given" if plan.rates.sustained else "assumed"
         basis = "measured" if plan.rates.samples else f"{assumed}, not measured: `isoflop calibrate` times it"
         spread = f", or {format_duration(plan.wall_seconds or 0)} on {plan.workers}" * (plan.workers > 1)
-        price = f", ${dollars:,.2f}" if (dollars := _dollars(plan)) is not None else ""
+        price = "" if plan.dollars is None else f", ${plan.dollars:,.2f}"
         alone = f"{format_duration(plan.device_seconds)} on one {plan.rates.device}"
         yield f"Time: about {alone}{spread}{price} (rates {basis})."
+    yield from (f"Warning: {warning}" for warning in plan.warnings)
 
 
-def _largest(plan: Plan) -> tuple[Run, float, int | None]:
-    """The run that needs most memory, the device's, and its accumulation steps there, or None if it cannot fit."""
-    config, run = plan.config, max(plan.runs, key=lambda run: memory_bytes(run, run.sequences))
-    on_gpu = (plan.rates and plan.rates.memory_bytes) or USUAL_GPU_BYTES
-    device_bytes = on_gpu if config.train.device == "cuda" else CPU_MEMORY_BYTES
-    if config.train.device == "cuda" and memory_bytes(run, 1) > device_bytes:
-        return run, device_bytes, None
-    most = min(run.sequences, config.train.micro_batch or micro_batch_limit(run, device_bytes))
-    while config.train.device == "cuda" and memory_bytes(run, most) > device_bytes:
-        most //= 2  # as a worker does when it runs out
-    return run, device_bytes, math.ceil(run.sequences / even_pieces(run.sequences, most))
-
-
-def _memory(plan: Plan) -> str:
-    run, device_bytes, steps = _largest(plan)
-    model = f"the largest model, {run.shape.label},"
-    if steps is None:
-        return f"{model} needs {_size(memory_bytes(run, 1))}, and does not fit in {device_bytes / 1e9:.0f} GB"
-    accumulation = f"{steps} accumulation steps" if steps > 1 else "no accumulation"
-    if plan.config.train.device == "cpu":
-        return f"{model} takes {_size(memory_bytes(run, math.ceil(run.sequences / steps)))} with {accumulation}"
-    return f"{model} fits in {device_bytes / 1e9:.0f} GB with {accumulation}"
+def _runs_table(plan: Plan) -> Iterator[str]:
+    distinct = list({(run.budget, run.shape): run for run in plan.runs}.values())
+    yield from table(map(_row, distinct[:SHOWN_RUNS]), HEADER)
+    if len(distinct) > SHOWN_RUNS:
+        yield f"... and {len(distinct) - SHOWN_RUNS} more: --json lists all."
+    if len(distinct) < len(plan.runs):
+        yield f"Each is trained {len(plan.runs) // len(distinct)} times, for the seeds and amounts of unique data."
 
 
 def _row(run: Run) -> list[str]:
@@ -100,82 +71,68 @@ def _row(run: Run) -> list[str]:
     ]
 
 
-def render(plan: Plan) -> RenderableType:
+def _setup_lines(plan: Plan) -> Iterator[str]:
     config = plan.config
-    distinct = list({(run.budget, run.shape): run for run in plan.runs}.values())
-    rows = table(("budget", "shape", "N", "D", "D/N", "steps", "batch", "lr", "head"), map(_row, distinct[:SHOWN_RUNS]))
-    lines = [f"... and {len(distinct) - SHOWN_RUNS} more: --json lists all."] * (len(distinct) > SHOWN_RUNS)
-    if len(distinct) < len(plan.runs):
-        lines.append(
-            f"Each is trained {len(plan.runs) // len(distinct)} times, for the seeds and amounts of unique data."
-        )
-    lines.append("")
     for source in plan.data.sources:
-        epochs = plan.epochs[source.name]
-        read = (
-            "its size is unknown"
-            if epochs is None
-            else f"about {format_count(source.tokens or 0)} tokens of distinct text, {epochs:.2g} epochs at most"
-        )
-        lines.append(f"Data: {source.name}, {source.weight:.0%} of the mix; {read}.")
-    lines += [
+        read = "its size is unknown"
+        if (epochs := plan.epochs[source.name]) is not None:
+            read = f"about {format_count(source.tokens or 0)} tokens of distinct text, {epochs:.2g} epochs at most"
+        yield f"Data: {source.name}, {source.weight:.0%} of the mix; {read}."
+    yield (
         f"Model: {config.model.architecture}, context {config.model.seq_len}, vocabulary {plan.data.vocab_size:,} "
         f"({config.data.tokenizer}), {config.recipe.precision} on {config.train.device}, "
-        f"{config.recipe.schedule} schedule.",
-        f"Memory: {_memory(plan)}.",
-        f"Disk: {_size(plan.disk_bytes)} in {config.dir}, "
-        f"and {_size(plan.token_bytes)} of tokens in {config.cache_dir}.",
-        *["Sizes are adaptive: the losses decide which of these, or of their neighbours, are trained."]
-        * config.sweep.adaptive,
-        "",
-        *opening_lines(plan),
-    ]
-    if plan.missing and (hours := hours_to_fill(config)) and not (plan.rates and plan.rates.samples):
-        lines.append(f"`isoflop run` times the device, and scales the budgets to fill {format_duration(3600 * hours)}.")
-    if plan.rates is None and plan.missing:
-        named = ", or name a GPU, as in sweep.gpu=h100" * (config.train.device == "cuda")
-        lines.append(f"For the time and cost, run `isoflop calibrate` with the same overrides{named}.")
-    return Group(rows, Text("\n".join(lines)))
+        f"{config.recipe.schedule} schedule."
+    )
+    yield f"Memory: the largest model, {plan.largest_run.shape.label}, {_memory(plan)}."
+    tokens = f"{_size(plan.token_bytes)} of tokens in {config.cache_dir}"
+    yield f"Disk: {_size(plan.disk_bytes)} in {config.dir}, and {tokens}."
+    if config.sweep.adaptive:
+        yield "Sizes are adaptive: the losses decide which of these, or of their neighbours, are trained."
 
 
-def document(plan: Plan) -> dict[str, Any]:
-    seconds, missing = plan.device_seconds, {run.id for run in plan.missing}
+def _memory(plan: Plan) -> str:
+    run, steps, device = plan.largest_run, plan.accumulation_steps, f"{plan.device_bytes / 1e9:.0f} GB"
+    if steps is None:
+        return f"needs {_size(memory_bytes(run, 1))}, and does not fit in {device}"
+    accumulation = f"{steps} accumulation steps" if steps > 1 else "no accumulation"
+    if plan.config.train.device == "cpu":
+        return f"takes {_size(memory_bytes(run, math.ceil(run.sequences / steps)))} with {accumulation}"
+    return f"fits in {device} with {accumulation}"
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+
+
+def _hints(plan: Plan) -> Iterator[str]:
+    if not plan.missing or (plan.rates and plan.rates.samples):
+        return
+    if hours := hours_to_fill(plan.config):
+        yield f"`isoflop run` times the device, and scales the budgets to fill {format_duration(3600 * hours)}."
+    if plan.rates is None:
+        named = ", or name a GPU, as in sweep.gpu=h100" * (plan.config.train.device == "cuda")
+        yield f"For the time and cost, run `isoflop calibrate` with the same overrides{named}."
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    rows = zip(plan.rows(), plan.runs, strict=True)
     return {
         "name": plan.config.name,
         "dir": plan.config.dir,
         "budgets": sorted(set(plan.config.sweep.budgets)),
         "adaptive": plan.config.sweep.adaptive,
-        "runs": [
-            {
-                "run": run.id,
-                "job": run.job,
-                "budget": run.budget,
-                "params": run.params,
-                "tokens": run.tokens,
-                "steps": run.steps,
-                "batch_size": run.hyper.batch_size,
-                "seq_len": run.shape.seq_len,
-                "lr": run.hyper.lr,
-                "warmup_steps": run.hyper.warmup_steps,
-                "beta2": run.hyper.beta2,
-                "seed": run.seed,
-                "unique_tokens": run.unique_tokens,
-                "finished": run.id not in missing,
-                "model_config": transformers_config(run.shape),
-            }
-            for run in plan.runs
-        ],
+        "runs": [row | {"model_config": transformers_config(run.shape)} for row, run in rows],
         "flops": plan.flops,
         "epochs": plan.epochs,
         "memory_bytes": plan.memory_bytes,
-        "accumulation_steps": _largest(plan)[2],
+        "accumulation_steps": plan.accumulation_steps,
         "disk_bytes": plan.disk_bytes,
         "token_bytes": plan.token_bytes,
         "device": plan.rates and plan.rates.device,
         "rates_measured": bool(plan.rates and plan.rates.samples),
-        "gpu_hours": None if seconds is None else seconds / 3600,
+        "gpu_hours": None if plan.device_seconds is None else plan.device_seconds / 3600,
         "seconds": plan.wall_seconds,
-        "dollars": _dollars(plan),
-        "target_distance": _distance(plan),
+        "dollars": plan.dollars,
+        "target_distance": plan.target_distance,
         "warnings": plan.warnings,
     }

@@ -13,9 +13,7 @@ from isoflop.counts import format_flops, parse_count
 from isoflop.errors import UserError
 from isoflop.files import digest, write_atomic
 from isoflop.laws.gpus import Gpu, gpu_matching, gpu_named
-from isoflop.planning.hours import held_out_tokens
-from isoflop.planning.speed import CURVE_OVERHEAD, Rates, Sample, interpolated
-from isoflop.study.folder import Study
+from isoflop.planning.speed import Rates, Sample
 
 LEAST_RATE = 1e9
 """A smaller number is the name of a card, such as 4090."""
@@ -25,9 +23,9 @@ LEAST_RATE = 1e9
 class _Entry:
     rates: Rates
     hosts: tuple[str, ...] = ()
-    """Machines that have this device. `plan` cannot ask torch which one it is on."""
+    """The machines that have this device. `plan` cannot ask torch which one it is on."""
     slowed: bool = False
-    """Timed after a part of the fast path had failed, which may since have been mended."""
+    """Whether it was timed after a part of the fast path had failed, which may since have been mended."""
 
 
 def _folder(config: Config, vocab_size: int) -> Path:
@@ -39,7 +37,7 @@ def _folder(config: Config, vocab_size: int) -> Path:
 
 
 def _entries(folder: Path) -> list[_Entry]:
-    """The newest first."""
+    """Read the cached entries, newest first."""
     entries = []
     for file in sorted(folder.glob("*.json"), key=lambda file: -file.stat().st_mtime):
         with suppress(ValueError):  # a damaged one is timed again
@@ -48,7 +46,7 @@ def _entries(folder: Path) -> list[_Entry]:
 
 
 def _named(config: Config) -> Rates | None:
-    """A login node has no GPU to time. Slurm's name for the type will do for an estimate, if it is a known one."""
+    """Assume rates for the GPU that `sweep.gpu` or `launcher.gpu_type` names: a login node has none to time."""
     if config.train.device != "cuda":
         return None
     if name := config.sweep.gpu:
@@ -82,7 +80,7 @@ def _local(config: Config, vocab_size: int) -> _Entry | None:
 
 
 def known_rates(config: Config, vocab_size: int) -> Rates | None:
-    """Of the GPU that `sweep.gpu` names, measured if possible. Otherwise of this machine's device, if it was timed."""
+    """The rates of the GPU that the config names, measured if possible, or else those timed on this machine."""
     if named := _named(config):
         measured = (entry.rates for entry in _entries(_folder(config, vocab_size)) if not entry.slowed)
         return next((r for r in measured if (gpu := gpu_matching(r.device)) and gpu.name == named.device), named)
@@ -95,8 +93,8 @@ def is_timed(config: Config, vocab_size: int, card: str | None) -> bool:
     return entry is not None and not entry.slowed and card in (None, entry.rates.device)
 
 
-def remember(config: Config, vocab_size: int, measured: Iterable[Rates], here: bool, slowed: bool = False) -> None:
-    """A size that is timed again takes its new rates."""
+def cache_rates(config: Config, vocab_size: int, measured: Iterable[Rates], here: bool, slowed: bool = False) -> None:
+    """Merge `measured` into the cache. A size that is timed again takes its new rates."""
     folder = _folder(config, vocab_size)
     for rates in measured:
         alike = (entry for entry in _entries(folder) if (entry.rates.device, entry.slowed) == (rates.device, slowed))
@@ -112,40 +110,6 @@ def remember(config: Config, vocab_size: int, measured: Iterable[Rates], here: b
         write_atomic(folder / f"{digest(rates.device)}.json", json.dumps(to_plain(entry)))
 
 
-def rates_of(config: Config, study: Study) -> list[Rates]:
-    """Finished runs time their devices better than any probe. The device of the latest comes last."""
-    scored = (1 + CURVE_OVERHEAD) * held_out_tokens(config, study.manifest)
-    finished = sorted(((run, result) for run, _, result in study.states() if result), key=lambda each: each[1].finished)
-    devices: dict[str, Rates] = {}
-    for run, result in finished:
-        if result.loss and result.tokens_per_second and result.seconds["eval"]:
-            execution, seconds = result.execution, result.seconds
-            rates = devices.pop(execution.device, Rates(device=execution.device, peak_flops=execution.peak_flops))
-            samples = {sample.params: sample for sample in rates.samples}
-            earlier = samples[run.params].compile_seconds if run.params in samples else 0.0
-            samples[run.params] = Sample(
-                params=run.params,
-                tokens_per_second=result.tokens_per_second / execution.devices,
-                scored_per_second=scored / seconds["eval"] / execution.devices,
-                setup_seconds=(seconds["setup"] + seconds["checkpoint"]) * execution.devices,
-                compile_seconds=max(earlier, seconds["compile"] * execution.devices),
-            )
-            devices[execution.device] = dataclasses.replace(rates, samples=tuple(samples.values()))
-    return list(devices.values())
-
-
-def rates_so_far(config: Config, study: Study) -> Rates | None:
-    """The study's own, continued to larger sizes in proportion to those that were timed before it."""
-    if not (measured := rates_of(config, study)):
-        return None
-    own, entries = measured[-1], _entries(_folder(config, study.manifest.vocab_size))
-    if not (timed := next((entry.rates.samples for entry in entries if entry.rates.device == own.device), ())):
-        return own
-    top = max(own.samples, key=lambda sample: sample.params)
-    factor = top.tokens_per_second / interpolated(timed, top.params).tokens_per_second
-    larger = (
-        dataclasses.replace(sample, tokens_per_second=factor * sample.tokens_per_second)
-        for sample in timed
-        if sample.params > top.params
-    )
-    return dataclasses.replace(own, samples=(*own.samples, *larger))
+def cached_samples(config: Config, vocab_size: int, device: str) -> tuple[Sample, ...]:
+    entries = _entries(_folder(config, vocab_size))
+    return next((entry.rates.samples for entry in entries if entry.rates.device == device), ())

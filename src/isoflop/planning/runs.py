@@ -1,6 +1,6 @@
 """Runs, their identities, and the jobs in which they share steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from isoflop.config.fields import record, to_plain
@@ -13,7 +13,7 @@ from isoflop.planning.shapes import Shape
 NUMERICS = 1
 """Raise this with any change to training that moves a loss beyond rounding, so old and new runs never mix."""
 MIN_STEPS = 51
-"""Rounding to whole steps then moves 6ND by under 1%."""
+"""With at least this many steps, rounding to whole steps moves 6ND by under 1%."""
 
 Role = Literal["sweep", "tune", "check"]
 
@@ -41,7 +41,7 @@ class Run:
 
     @property
     def sequences(self) -> int:
-        """In a batch."""
+        """The number of sequences in a batch."""
         return self.hyper.batch_size // self.shape.seq_len
 
     @property
@@ -54,7 +54,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        """For people; not unique."""
+        """A label for people, which is not unique."""
         unique = f" U={format_count(self.unique_tokens)}" if self.unique_tokens else ""
         tuned = f" lr={self.hyper.lr:.2g} batch={self.hyper.batch_size}" if self.role == "tune" else ""
         return f"C={format_flops(self.budget)} N={format_count(self.params)}{unique}{tuned} seed={self.seed}"
@@ -88,7 +88,7 @@ def make_run(
 
 
 def by_job(runs: Iterable[Run]) -> dict[str, list[Run]]:
-    """Each job's runs, shortest first."""
+    """Group runs by their job, shortest first."""
     jobs: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: run.steps):
         jobs.setdefault(run.job, []).append(run)
@@ -102,3 +102,9 @@ def own_steps(runs: Iterable[Run]) -> dict[str, int]:
         for run, shared in zip(job, [0, *(run.branch_step for run in job)], strict=False):
             steps[run.id] = run.steps - shared
     return steps
+
+
+def shared_flops(runs: Sequence[Run], missing: Iterable[Run]) -> float:
+    """The 6ND of the `missing` ones among `runs`, with the steps that a job's runs share counted once."""
+    steps = own_steps(runs)
+    return sum(run.flops * steps[run.id] / run.steps for run in missing)

@@ -16,7 +16,7 @@ class Shape:
     layers: int
     heads: int
     mlp_width: int
-    """With experts, that of each."""
+    """The hidden width of the MLP, or of each expert."""
     vocab_size: int
     seq_len: int
     experts: int = 0
@@ -32,10 +32,11 @@ class Shape:
 
     @property
     def label(self) -> str:
+        """The shape as layers x width."""
         return f"{self.layers}x{self.width}"
 
     def _block_params(self, mlps: int) -> int:
-        """Four attention matrices, three for each gated MLP, and the router."""
+        """Count four attention matrices, three for each gated MLP, and the router."""
         return self.width * (4 * self.width + 3 * self.mlp_width * mlps + self.experts)
 
     @property
@@ -65,7 +66,7 @@ class Shape:
 
 
 def transformers_config(shape: Shape) -> dict[str, Any]:
-    """What `AutoConfig.for_model(**config)` takes, and a config.json holds."""
+    """The settings that `AutoConfig.for_model(**config)` takes, and a config.json holds."""
     config: dict[str, Any] = {
         "model_type": shape.architecture,
         "vocab_size": shape.vocab_size,

@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, get_args
 
+from isoflop.counts import format_count, format_duration, format_flops
+from isoflop.display import Displayed
 from isoflop.fitting.profiles import budget_minimum
 from isoflop.planning.runs import Run, by_job, own_steps
 from isoflop.study.device_time import spending
@@ -12,6 +14,13 @@ from isoflop.study.fallbacks import fallbacks_of
 from isoflop.study.folder import Study
 from isoflop.study.records import Result
 from isoflop.study.records import Status as RunStatus
+from isoflop.text import paragraphs, table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHOWN_RUNNING = 16
+BAR_WIDTH = 12
 
 States = list[tuple[Run, RunStatus, Result | None]]
 
@@ -34,7 +43,7 @@ class Budget:
     runs: int
     finished: int
     params: float | None
-    """The minimum so far."""
+    """The best size so far."""
     loss: float | None
     bracketed: bool
 
@@ -50,25 +59,37 @@ class Failed:
         return f"{self.name} failed. {self.message}\n{self.log_tail}".rstrip()
 
 
-@dataclass(frozen=True)
-class Status:
+@dataclass(frozen=True, repr=False)
+class Status(Displayed):
     name: str
     path: str
     active: bool
     """Whether a command or a worker is at work on it now."""
     counts: dict[str, int]
-    """Runs that are queued, running, done, diverged and failed."""
+    """The number of runs that are queued, running, done, diverged and failed."""
     flops_spent: float
     flops_planned: float
-    """6ND, with shared steps counted once. It includes what an adaptive study expects to add."""
+    """The 6ND of all runs, with shared steps counted once. It includes what an adaptive study expects to add."""
     device_hours: float
     seconds_left: float | None
-    """On the devices now at work (or on one)."""
+    """The time left on the devices that are now at work, or on one if none is."""
     running: list[Running]
     budgets: list[Budget]
     failed: list[Failed]
     fallbacks: list[str]
-    """Why steps are slower than they could be."""
+    """The reasons why steps are slower than they could be."""
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each budget, with its best size so far."""
+        import pandas as pd
+
+        return pd.DataFrame([asdict(budget) for budget in self.budgets])
+
+    def _headline(self) -> str:
+        return headline(self)
+
+    def _warnings(self) -> list[str]:
+        return [*self.fallbacks, *map(str, self.failed)]
 
 
 def summarise(study: Study, states: States) -> Status:
@@ -121,7 +142,7 @@ def _running(study: Study, run: Run) -> Running | None:
 
 
 def _seconds_left(states: States, running: list[Running], left: dict[str, int], devices: int) -> float | None:
-    """Each unfinished run is taken to reach the FLOP/s, end to end, of the nearest size that has been trained."""
+    """Estimate the time left, taking each run to reach the end-to-end FLOP/s of the nearest size yet trained."""
     live = {entry.run: entry.tokens_per_second for entry in running}
     rates: dict[int, float] = {run.params: rate * run.params for run, _, _ in states if (rate := live.get(run.id))}
     for run, _, result in states:
@@ -150,3 +171,38 @@ def _budgets(states: States) -> list[Budget]:
         found = (best.params, best.loss, best.bracketed) if best else (None, None, False)
         budgets.append(Budget(budget, unique or None, len(members), finished, *found))
     return budgets
+
+
+def headline(status: Status) -> str:
+    counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no runs yet"
+    left = f", about {format_duration(status.seconds_left)} left" if status.seconds_left else ""
+    spent = f"{format_flops(status.flops_spent, 2)} of {format_flops(status.flops_planned, 2)} FLOPs"
+    return f"{status.name}: {counts}. {spent} in {format_duration(3600 * status.device_hours)} of device time{left}."
+
+
+def status_text(status: Status) -> str:
+    """The headline, a table of the runs in training, and one of each budget's best size."""
+    running = map(_running_row, status.running[:SHOWN_RUNNING])
+    return paragraphs(
+        [headline(status)],
+        table(running, ("running", "", "step", "loss", "tokens/s", "MFU")),
+        table(map(_budget_row, status.budgets), ("budget", "finished", "best N so far", "loss", "bracketed")),
+    )
+
+
+def _running_row(run: Running) -> list[str]:
+    bar = ("#" * (BAR_WIDTH * run.step // run.steps)).ljust(BAR_WIDTH, "-")
+    speed = format_count(run.tokens_per_second) if run.tokens_per_second else ""
+    return [run.name, bar, f"{run.step}/{run.steps}", _cell(run.loss, ".3f"), speed, _cell(run.mfu, ".1%")]
+
+
+def _budget_row(budget: Budget) -> list[str]:
+    unique = f" U={format_count(budget.unique_tokens)}" if budget.unique_tokens else ""
+    row = [format_flops(budget.budget) + unique, f"{budget.finished}/{budget.runs}"]
+    if budget.params is None:
+        return row
+    return [*row, format_count(budget.params), _cell(budget.loss, ".3f"), "yes" if budget.bracketed else "not yet"]
+
+
+def _cell(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)

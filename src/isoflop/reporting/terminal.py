@@ -3,88 +3,23 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
 
-from isoflop.counts import format_count, format_duration, format_flops
+from isoflop.counts import format_count, format_duration
 from isoflop.planning.runs import Run
-from isoflop.reporting.status import Status, summarise
+from isoflop.reporting.status import headline, status_text, summarise
 from isoflop.study.fallbacks import Fallback, fallbacks_of
 from isoflop.study.folder import Study
 from isoflop.study.records import Result
 
 REFRESH_SECONDS = 1.0
 LOG_SECONDS = 60.0
-SHOWN_RUNNING = 16
-
-
-def plain_console(stderr: bool = False) -> Console:
-    """One that prints users' text as it is."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[RenderableType]], left: Sequence[str] = ()) -> Table:
-    made = Table(box=None, pad_edge=False, header_style="bold")
-    for title in header:
-        made.add_column(title, justify="left" if title in left else "right", overflow="fold")
-    for row in rows:
-        made.add_row(*row)
-    return made
-
-
-def headline(status: Status) -> str:
-    counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no runs yet"
-    left = f", about {format_duration(status.seconds_left)} left" if status.seconds_left else ""
-    spent = f"{format_flops(status.flops_spent, 2)} of {format_flops(status.flops_planned, 2)} FLOPs"
-    return f"{status.name}: {counts}. {spent} in {format_duration(3600 * status.device_hours)} of device time{left}."
-
-
-def _shown(value: float | None, spec: str) -> str:
-    return "" if value is None else format_count(value) if spec == "count" else format(value, spec)
-
-
-def render(status: Status, failures: bool = True) -> RenderableType:
-    return Group(*_parts(status, failures))
-
-
-def _parts(status: Status, failures: bool) -> Iterator[RenderableType]:
-    yield Text(headline(status))
-    if status.running:
-        rows = (
-            (
-                Text(run.name),
-                ProgressBar(run.steps, run.step, width=12),
-                f"{run.step}/{run.steps}",
-                _shown(run.loss, ".3f"),
-                _shown(run.tokens_per_second, "count"),
-                _shown(run.mfu, ".1%"),
-            )
-            for run in status.running[:SHOWN_RUNNING]
-        )
-        yield from ("", table(("running", "", "step", "loss", "tokens/s", "MFU"), rows, left=["running"]))
-    if status.budgets:
-        minima = (
-            (
-                format_flops(budget.budget)
-                + (f" U={format_count(budget.unique_tokens)}" if budget.unique_tokens else ""),
-                f"{budget.finished}/{budget.runs}",
-                _shown(budget.params, "count"),
-                _shown(budget.loss, ".3f"),
-                "" if budget.params is None else "yes" if budget.bracketed else "not yet",
-            )
-            for budget in status.budgets
-        )
-        yield from ("", table(("budget", "finished", "best N so far", "loss", "bracketed"), minima))
-    for problem in (*status.fallbacks, *status.failed) if failures else ():
-        yield Text(f"\n{problem}")
 
 
 def finish_line(run: Run, result: Result) -> str:
@@ -97,24 +32,33 @@ def finish_line(run: Run, result: Result) -> str:
     return f"{run.name} D={format_count(run.tokens)}: loss {result.loss:.4f}, {speed}{took}"
 
 
+def _stamped(text: str) -> str:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"
+
+
+def log(text: str) -> None:
+    """Print a line with the time, for a process whose output is a log file."""
+    print(_stamped(text), flush=True)
+
+
 def run_log(study: Path) -> Path:
-    """Where a command's output goes when it has no terminal."""
+    """The file to which a command's output goes when it has no terminal."""
     (study / "logs").mkdir(parents=True, exist_ok=True)
     return study / "logs" / "run.log"
 
 
 def move_output_to_log(study: Path) -> None:
-    with run_log(study).open("ab") as log:
+    with run_log(study).open("ab") as file:
         for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
+            os.dup2(file.fileno(), stream)
 
 
-class Display:
+class ProgressDisplay:
     """Follows studies on standard error. Losing the terminal only moves its output to the first study's log."""
 
     def __init__(self, studies: Sequence[Study]) -> None:
         self._studies = studies
-        self._console = plain_console(stderr=True)
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)  # users' names stay as typed
         self._live = Live(
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
@@ -142,17 +86,13 @@ class Display:
             if self._live.is_started:
                 self._console.print(text, soft_wrap=True)
             else:
-                print(
-                    text if sys.stderr.isatty() else f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                print(text if sys.stderr.isatty() else _stamped(text), file=sys.stderr, flush=True)
         except OSError:
             with suppress(OSError):
                 move_output_to_log(self._studies[0].path)
 
     def conclude(self, text: str) -> None:
-        """The answer goes to standard output."""
+        """Print the command's result, which alone goes to standard output."""
         try:
             print(f"\n{text}", flush=True)
         except OSError:
@@ -161,7 +101,7 @@ class Display:
                 print(text, flush=True)
 
     def tick(self, now: bool = False) -> None:
-        """Cheap to call often: reading the folders takes a twentieth of the time at most."""
+        """Redraw if it is time. Call it as often as you like: it takes a twentieth of the time at most."""
         start = time.monotonic()
         if start < self._next_refresh and not now:
             return
@@ -180,7 +120,7 @@ class Display:
         if sys.stderr.isatty():
             with suppress(OSError):
                 self._live.start()
-                self._live.update(Group(*(render(status, failures=False) for status in statuses)), refresh=True)
+                self._live.update("\n\n".join(map(status_text, statuses)), refresh=True)
         elif start > self._next_line:
             self.pause()
             self._next_line = start + LOG_SECONDS

@@ -1,4 +1,4 @@
-"""The rounds of an adaptive study: `fitting.placement` chooses the sizes, and this turns them into runs."""
+"""A sweep whose sizes follow its losses: `placement` chooses them, and this module turns them into runs."""
 
 import itertools
 import math
@@ -8,45 +8,51 @@ from isoflop.config.schema import Config
 from isoflop.counts import format_count
 from isoflop.data.manifest import Manifest, Survey
 from isoflop.planning.grid import grid_shapes, trainable
-from isoflop.planning.hours import token_limit
 from isoflop.planning.hyper import resolve
 from isoflop.planning.ladder import ladder
 from isoflop.planning.runs import Run, make_run
 from isoflop.planning.shapes import Shape
+from isoflop.planning.tokens import token_limit
+from isoflop.search.budgets import corrected_budgets, latest_budgets
+from isoflop.search.grid import GridSearch
 from isoflop.search.placement import Curve, place
-from isoflop.search.request import Course
+from isoflop.search.request import with_sweep
 from isoflop.study.folder import Study
 from isoflop.study.records import Round
 
 Trained = Sequence[Sequence[tuple[Run, float]]]
-"""Whole rounds: each run with its loss, which is NaN if it diverged."""
+"""The runs of each finished round with their losses, which are NaN where they diverged."""
 
 
-def next_round(course: Course, earlier: Sequence[Round]) -> Round | None:
-    config, manifest = course.config, course.study.manifest
-    trained = [_with_losses(course.study, round_.runs) for round_ in earlier]
-    reasons, runs = _choose(config, manifest, token_limit(config, manifest), trained)
-    if not runs:
-        return None
-    decided = {run.id for run in runs} | {run.id for round_ in earlier for run in round_.runs}
-    later = tuple(run for run in expected_runs(config, manifest, course.study, earlier) if run.id not in decided)
-    return Round(plan=course.goal.plan, reasons=tuple(reasons), runs=tuple(runs), expected=later)
+class AdaptiveSearch(GridSearch):
+    def next_round(self, earlier: Sequence[Round]) -> Round | None:
+        config, manifest = self.config, self.study.manifest
+        if self.request.hours and earlier:
+            config = with_sweep(config, budgets=latest_budgets(earlier))
+            if resized := corrected_budgets(self, config, self.request.hours, earlier):
+                return resized
+        trained = [_with_losses(self.study, round_.runs) for round_ in earlier]
+        reasons, runs = _choose(config, manifest, token_limit(config, manifest), trained)
+        if not runs:
+            return None
+        decided = {run.id for run in runs} | {run.id for round_ in earlier for run in round_.runs}
+        later = tuple(run for run in self.expected_runs(config, manifest, self.study, earlier) if run.id not in decided)
+        return Round(plan=self.request.id, reasons=tuple(reasons), runs=tuple(runs), expected=later)
 
-
-def expected_runs(
-    config: Config, data: Survey | Manifest, study: Study | None = None, rounds: Sequence[Round] = ()
-) -> list[Run]:
-    """What the study trains if no loss to come is a surprise: the `rounds` that it has finished, then the rest.
-
-    Before there is a study the corpus sets no limit, so that a plan shows how much text it would like.
-    """
-    limit = token_limit(config, study.manifest) if study else math.inf
-    whole = itertools.takewhile(lambda round_: study and not study.missing(round_.runs), rounds)
-    trained = [_with_losses(study, round_.runs) for round_ in whole] if study else []
-    while study and (runs := _choose(config, data, limit, trained)[1]) and not study.missing(runs):
-        trained.append(_with_losses(study, runs))
-    runs = [run for round_ in trained for run, _ in round_] + _choose(config, data, limit, trained, ahead=True)[1]
-    return sorted({run.id: run for run in runs}.values(), key=lambda run: (run.budget, run.params))
+    @staticmethod
+    def expected_runs(
+        config: Config, data: Survey | Manifest, study: Study | None = None, rounds: Sequence[Round] = ()
+    ) -> list[Run]:
+        limit = math.inf  # before there is a study, so that a plan shows how much text it would like
+        trained = []
+        if study:
+            limit = token_limit(config, study.manifest)
+            whole = itertools.takewhile(lambda round_: not study.missing(round_.runs), rounds)
+            trained = [_with_losses(study, round_.runs) for round_ in whole]
+            while (runs := _choose(config, data, limit, trained)[1]) and not study.missing(runs):
+                trained.append(_with_losses(study, runs))
+        runs = [run for round_ in trained for run, _ in round_] + _choose(config, data, limit, trained, ahead=True)[1]
+        return sorted({run.id: run for run in runs}.values(), key=lambda run: (run.budget, run.params))
 
 
 def _with_losses(study: Study, runs: Sequence[Run]) -> list[tuple[Run, float]]:
@@ -57,7 +63,7 @@ def _with_losses(study: Study, runs: Sequence[Run]) -> list[tuple[Run, float]]:
 def _choose(
     config: Config, data: Survey | Manifest, limit: float, trained: Trained, ahead: bool = False
 ) -> tuple[list[str], list[Run]]:
-    """Each amount of unique data has minima of its own, so each is placed apart."""
+    """Choose the next round's runs, with reasons. Each amount of unique data has minima of its own."""
     sweep, reasons, runs = config.sweep, [], []
     shapes = {budget: _candidates(config, data.vocab_size, budget, limit) for budget in sweep.budgets}
     for unique in dict.fromkeys(sweep.unique_tokens or [None]):
@@ -90,7 +96,7 @@ def _candidates(config: Config, vocab_size: int, budget: float, limit: float) ->
 
 
 def _next_seeds(configured: Sequence[int], taken: set[int]) -> list[int]:
-    """The configured seeds for a new size. For one that is repeated, as many again: the least that it has not had."""
+    """A new size gets the configured seeds, and a repeated one as many again: the least that it has not had."""
     seeds = list(dict.fromkeys(configured))
     unused = (seed for seed in itertools.count() if seed not in taken)
     return list(itertools.islice(unused, len(seeds))) if taken else seeds

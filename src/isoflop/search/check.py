@@ -7,13 +7,14 @@ from isoflop.config.compose import overridden
 from isoflop.config.sweep import Size, SweepConfig
 from isoflop.counts import format_count, format_factor, format_flops
 from isoflop.errors import UserError
-from isoflop.fitting.refit import refit
-from isoflop.laws.load import law_from_document
+from isoflop.laws.law import Law
 from isoflop.planning.grid import grid
-from isoflop.planning.hours import spent_seconds
 from isoflop.planning.ladder import nearest_shape
-from isoflop.search.request import Course, Goal
+from isoflop.planning.plan import Plan
+from isoflop.search.base import Findings, Search
+from isoflop.search.request import Request, refuse_unused, with_sweep
 from isoflop.study.checks import Check, checks
+from isoflop.study.device_time import spent_seconds
 from isoflop.study.folder import Study, now
 from isoflop.study.records import Round
 from isoflop.study.table import unique_tokens
@@ -22,16 +23,15 @@ MIN_DISTANCE = 1.2
 SWEEP_KEYS = ("sweep.max_hours", "sweep.gpu")
 
 
-def check_goal(study: Study, flops: float, seed: int | None, overrides: Sequence[str]) -> Goal:
-    """The study's own config, asking for the one run that its law would choose at `flops`."""
-    for key in (line.lstrip("+~").partition("=")[0] for line in overrides):
-        if key.partition(".")[0] in ("sweep", "tune", "dir", "name") and key not in SWEEP_KEYS:
-            raise UserError(
-                f"{key} has no effect on a check, which is one run in the study's own folder. Choose it with --flops "
-                f"and --seed. Of the sweep's keys it takes {' and '.join(SWEEP_KEYS)}."
-            )
-    config = study.config()
-    stored = overridden(dataclasses.replace(config, sweep=dataclasses.replace(config.sweep, max_hours=None)), overrides)
+def check_request(study: Study, flops: float, seed: int | None, overrides: Sequence[str]) -> Request:
+    """Ask, with the study's own config, for the one run that its law would choose at `flops`."""
+    refuse_unused(
+        overrides,
+        lambda key: key.partition(".")[0] in ("sweep", "tune", "dir", "name") and key not in SWEEP_KEYS,
+        "a check, which is one run in the study's own folder. Choose it with --flops and --seed. "
+        f"Of the sweep's keys it takes {' and '.join(SWEEP_KEYS)}.",
+    )
+    stored = overridden(with_sweep(study.config(), max_hours=None), overrides)
     seed = stored.sweep.seeds[0] if seed is None else seed
     same = (c.run.shape for c in checks(study) if (c.run.budget, c.run.seed) == (flops, seed))
     if (shape := next(same, None)) is None:
@@ -41,43 +41,55 @@ def check_goal(study: Study, flops: float, seed: int | None, overrides: Sequence
                 f"The study already reaches {format_flops(top)} FLOPs, so {format_flops(flops)} is no forecast. "
                 f"Try --flops {format_flops(4 * top)}."
             )
-        best = float(law_from_document(refit(study.path)).form.optimum(flops)[0])
+        best = float(_current_law(study).form.optimum(flops)[0])
         shape = nearest_shape(stored.model, study.manifest.vocab_size, best)
     sweep = SweepConfig(budgets=(flops,), sizes=(Size(width=shape.width, layers=shape.layers),), seeds=(seed,))
-    goal = Goal(kind="check", config=dataclasses.replace(stored, sweep=sweep))
+    request = Request(kind="check", config=dataclasses.replace(stored, sweep=sweep))
     # A cap counts all that the study has spent, and the hours that are given here are the check's own.
-    before = next((each.notes.get("spent") for each in study.rounds(goal.plan)), None) or spent_seconds(study)
+    before = next((each.notes.get("spent") for each in study.rounds(request.id)), None) or spent_seconds(study)
     cap = stored.sweep.max_hours and stored.sweep.max_hours + before / 3600
-    sweep = dataclasses.replace(sweep, max_hours=cap, gpu=stored.sweep.gpu)
-    return Goal(kind="check", config=dataclasses.replace(stored, sweep=sweep))
+    return dataclasses.replace(request, config=with_sweep(request.config, max_hours=cap, gpu=stored.sweep.gpu))
 
 
-def next_round(course: Course, earlier: Sequence[Round]) -> Round | None:
-    if earlier:
-        return None
-    config, manifest = course.config, course.study.manifest
-    (planned,) = grid(config, manifest.id, manifest.vocab_size)
-    run = dataclasses.replace(planned, role="check")
-    law = law_from_document(refit(course.study.path))
-    repeats = (unique_tokens(manifest, run), run.shape.params_total if run.shape.experts else None)
-    low, high = law.loss_interval(run.params, run.tokens, *repeats)
-    forecast = {
-        "predicted": float(law.form.loss(run.params, run.tokens, *repeats)),
-        "low": float(low),
-        "high": float(high),
-        "distance": float(law.distance(run.flops)),
-        "recorded": now(),
-    }
-    reason = f"A check of the forecast for {format_flops(run.budget)} FLOPs."
-    notes = {"forecast": forecast, "spent": spent_seconds(course.study)}
-    return Round(plan=course.goal.plan, reasons=(reason,), runs=(run,), notes=notes)
+class CheckSearch(Search):
+    replaces_request = False
+
+    def next_round(self, earlier: Sequence[Round]) -> Round | None:
+        if earlier:
+            return None
+        config, manifest = self.config, self.study.manifest
+        (planned,) = grid(config, manifest.id, manifest.vocab_size)
+        run = dataclasses.replace(planned, role="check")
+        law = _current_law(self.study)
+        repeats = (unique_tokens(manifest, run), run.shape.params_total if run.shape.experts else None)
+        low, high = law.loss_interval(run.params, run.tokens, *repeats)
+        forecast = {
+            "predicted": float(law.form.loss(run.params, run.tokens, *repeats)),
+            "low": float(low),
+            "high": float(high),
+            "distance": float(law.distance(run.flops)),
+            "recorded": now(),
+        }
+        reason = f"A check of the forecast for {format_flops(run.budget)} FLOPs."
+        notes = {"forecast": forecast, "spent": spent_seconds(self.study)}
+        return Round(plan=self.request.id, reasons=(reason,), runs=(run,), notes=notes)
+
+    def findings(self) -> Findings:
+        return Findings("\n".join(map(_describe, checks(self.study, self.request.id))))
+
+    @classmethod
+    def plan(cls, request: Request, sweep: Plan) -> Plan:
+        return dataclasses.replace(sweep, warnings=[])  # they are about whole curves
 
 
-def verdict(course: Course) -> str:
-    return "\n".join(map(describe, checks(course.study, course.goal.plan)))
+def _current_law(study: Study) -> Law:
+    from isoflop.fitting.refit import refit  # `plan` imports this module, and must not wait for the fitting
+    from isoflop.laws.load import law_from_document
+
+    return law_from_document(refit(study.path))
 
 
-def describe(check: Check) -> str:
+def _describe(check: Check) -> str:
     run = check.run
     forecast = (
         f"Forecast for N = {format_count(run.params)} ({run.shape.label}) on D = {format_count(run.tokens)}, "

@@ -1,41 +1,70 @@
-"""The rounds of a fixed grid: the grid itself, then one more size wherever a minimum falls on an edge."""
+"""A sweep over a fixed grid, with one more size in each later round wherever a minimum falls on an edge."""
 
 import math
 from collections.abc import Sequence
 
+from isoflop.config.schema import Config
 from isoflop.counts import format_count, format_flops
+from isoflop.data.manifest import Manifest, Survey
+from isoflop.errors import UserError
 from isoflop.fitting.profiles import budget_minimum
 from isoflop.planning.grid import grid, runs_at, trainable
-from isoflop.planning.hours import token_limit
 from isoflop.planning.ladder import ladder
 from isoflop.planning.runs import Run
-from isoflop.search.request import Course
+from isoflop.planning.tokens import token_limit
+from isoflop.search.base import Findings, Search
+from isoflop.study.folder import Study
 from isoflop.study.records import Round
 
 MAX_ADDED = 4
-"""Sizes for one budget. A minimum further out than this points to a bad recipe, not a narrow grid."""
+"""A budget gets at most this many more sizes. A minimum further out points to a bad recipe, not a narrow grid."""
 
 
-def next_round(course: Course, earlier: Sequence[Round]) -> Round | None:
-    config, manifest, plan = course.config, course.study.manifest, course.goal.plan
-    planned = {run.id for round_ in earlier for run in round_.runs}
-    runs = grid(config, manifest.id, manifest.vocab_size)
-    if planned.isdisjoint(run.id for run in runs):
-        reason = "The listed sizes at each budget." if config.sweep.sizes else "The grid of budgets and sizes."
-        return Round(plan=plan, reasons=(reason,), runs=tuple(runs))
-    if config.sweep.sizes or len(earlier) > MAX_ADDED:
-        return None
-    curves: dict[tuple[float, int | None], list[Run]] = {}
-    for run in (run for round_ in earlier for run in round_.runs):
-        curves.setdefault((run.budget, run.unique_tokens), []).append(run)
-    added = [extra for curve in curves.values() if (extra := _beyond_edge(course, curve))]
-    reasons, more = tuple(reason for reason, _ in added), tuple(run for _, extra in added for run in extra)
-    return Round(plan=plan, reasons=reasons, runs=more) if added else None
+class GridSearch(Search):
+    if_all_diverged = (
+        "Every run diverged. Lower recipe.lr, or find it with `isoflop tune`, in a new dir. "
+        "If their training losses did fall, the held-out text is too unlike the corpus."
+    )
+
+    @staticmethod
+    def expected_runs(
+        config: Config, data: Survey | Manifest, study: Study | None = None, rounds: Sequence[Round] = ()
+    ) -> list[Run]:
+        """The runs that the sweep trains if no loss to come is a surprise, given the `rounds` that it has had."""
+        return grid(config, data.id, data.vocab_size)
+
+    def next_round(self, earlier: Sequence[Round]) -> Round | None:
+        config, manifest, plan = self.config, self.study.manifest, self.request.id
+        planned = {run.id for round_ in earlier for run in round_.runs}
+        runs = grid(config, manifest.id, manifest.vocab_size)
+        if planned.isdisjoint(run.id for run in runs):
+            reason = "The listed sizes at each budget." if config.sweep.sizes else "The grid of budgets and sizes."
+            return Round(plan=plan, reasons=(reason,), runs=tuple(runs))
+        if config.sweep.sizes or len(earlier) > MAX_ADDED:
+            return None
+        curves: dict[tuple[float, int | None], list[Run]] = {}
+        for run in (run for round_ in earlier for run in round_.runs):
+            curves.setdefault((run.budget, run.unique_tokens), []).append(run)
+        added = [extra for curve in curves.values() if (extra := _beyond_edge(self, curve))]
+        reasons, more = tuple(reason for reason, _ in added), tuple(run for _, extra in added for run in extra)
+        return Round(plan=plan, reasons=reasons, runs=more) if added else None
+
+    def findings(self) -> Findings:
+        from isoflop.fitting.refit import refit  # `plan` imports this module, and must not wait for the fitting
+        from isoflop.fitting.summary import summary
+
+        try:
+            fit = refit(self.study.path)
+        except UserError as error:
+            if isinstance(error.__cause__, OSError):  # too few runs are no failure, but a failing disk is one
+                raise
+            return Findings(f"No fit: {error}")
+        return Findings(summary(fit), fit=fit)
 
 
-def _beyond_edge(course: Course, runs: Sequence[Run]) -> tuple[str, list[Run]] | None:
-    config, manifest, budget = course.config, course.study.manifest, runs[0].budget
-    losses = [(result and result.loss) or math.nan for result in map(course.study.result, runs)]
+def _beyond_edge(search: Search, runs: Sequence[Run]) -> tuple[str, list[Run]] | None:
+    config, manifest, budget = search.config, search.study.manifest, runs[0].budget
+    losses = [(result and result.loss) or math.nan for result in map(search.study.result, runs)]
     if all(map(math.isnan, losses)):
         return None
     sizes = [run.params for run in runs]

@@ -26,13 +26,13 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
-    """One size's search so far."""
+class CellSearch:
+    """A coordinate search over learning rate and batch for one size, as far as it has got."""
 
     losses: Mapping[Cell, float]
-    """Infinite where training diverged."""
+    """The loss of each trained cell, which is infinite where training diverged."""
     batches: Container[int]
-    """Those that can be trained."""
+    """The batches that can be trained."""
     halving_gain: float = 0.0
 
     def score(self, cell: Cell) -> float:
@@ -43,11 +43,11 @@ class Search:
         finite = (cell for cell, loss in self.losses.items() if math.isfinite(loss))
         return min(finite, key=lambda cell: (self.score(cell), cell), default=None)
 
-    def opening(self, start: Cell, scan: bool) -> list[Cell]:
+    def first_cells(self, start: Cell, scan: bool) -> list[Cell]:
         return self._new([start.moved(lr=step) for step in SCAN] if scan else [start, *_around(start)])
 
-    def extension(self) -> list[Cell]:
-        """What to train next. Empty once the best cell's neighbours are all worse, or nothing is left to try."""
+    def next_cells(self) -> list[Cell]:
+        """Choose what to train next: nothing once the best cell's neighbours are all worse, or none is left."""
         if best := self.best:
             return self._new(_around(best))
         lowest = min(self.losses)
@@ -64,7 +64,7 @@ class Search:
         return Optimum(best.lr + (lr or 0), best.batch + (batch or 0), lr is not None, batch is not None)
 
     def _vertex(self, below: Cell, best: Cell, above: Cell) -> float | None:
-        """Of the parabola through three cells, within half a step of the best. None at an edge of the grid."""
+        """The offset from `best` of the parabola's minimum, half a step at most. It is None at an edge of the grid."""
         if below not in self.losses or above not in self.losses:
             return None
         # A diverged neighbour counts as a steep rise, which moves the vertex to the safe side.
@@ -78,7 +78,7 @@ def _around(cell: Cell) -> list[Cell]:
 
 @dataclass(frozen=True)
 class Optimum:
-    """In doublings, like a cell."""
+    """The best rate and batch in doublings, and whether each has a trained neighbour on both sides."""
 
     lr: float
     batch: float
@@ -88,7 +88,7 @@ class Optimum:
 
 @dataclass(frozen=True)
 class Correction:
-    """What to multiply a rule by: factor · (N / at_params)^shift."""
+    """A rule is corrected by multiplying it by factor · (N / at_params)^shift."""
 
     factor: float
     at_params: float

@@ -16,38 +16,38 @@ from isoflop.fitting.profiles import NEAR, VAGUE, Minimum, budget_minimum
 from isoflop.laws.law import Z95
 
 SPREAD = 1.7
-"""From the predicted best size to each flank. Closer, noise hides the slope; further, a lopsided curve biases it."""
+"""Each flank is this factor from the predicted best size. Closer, noise hides the slope; further, skew biases it."""
 FURTHEST = SPREAD**2.25
-"""From the first guess to any size that is trained to test it."""
+"""A size that is trained to test the first guess lies within this factor of it."""
 REACH = 4.5
 """Budgets up to this far above the last bracketed one start together, which halves the rounds when they double."""
 RECENT = 4
 """Noise and the exponent both drift with scale, so each is judged from the last few budgets that show it."""
-RUINED = 1.15
+OUTLIER = 1.15
 """A loss this far above its neighbours' best says nothing of the minimum, and the fit may leave it out."""
 TIGHT = 0.1
 """A minimum whose `log_sd` is under this gets no more runs."""
 LOOSER_PER_DECADE = 0.07
 """The further a budget is from the smallest, the less its error moves the exponent and the more its runs cost."""
 MOST_TO_BRACKET, MOST_TO_SHARPEN = 5, 3
-"""Rounds for one budget. A minimum further out, or noisier, points to a bad recipe."""
+"""A budget gets at most this many rounds. A minimum further out, or noisier, points to a bad recipe."""
 
 SIDES = {-1: "smaller", 1: "larger"}
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One budget, as far as it has been trained."""
+    """One budget's isoFLOP curve, as far as it has been trained."""
 
     budget: float
     candidates: Sequence[float]
     """The sizes that may be trained."""
     runs: tuple[tuple[float, float], ...] = ()
-    """The size and loss of each. The loss of a diverged run is NaN."""
+    """The size and loss of each run. The loss of a diverged run is NaN."""
     rounds: int = 0
 
     def after(self, runs: Iterable[tuple[float, float]]) -> Self:
-        """With the runs of one more round, if it had any at this budget."""
+        """Add the runs of one more round, which counts only if it had any at this budget."""
         new = tuple(runs)
         return dataclasses.replace(self, runs=self.runs + new, rounds=self.rounds + bool(new))
 
@@ -56,14 +56,15 @@ class Curve:
 class Placement:
     budget: float
     sizes: tuple[float, ...]
-    """A size that was trained before stands for another seed."""
+    """The sizes to train. One that was trained before stands for another seed."""
     reason: str
 
 
 def place(curves: Iterable[Curve], tokens_per_param: float, ahead: bool = False) -> list[Placement]:
-    """The next round, or nothing once the study is complete. `tokens_per_param` is the first guess at the optimum.
+    """Choose the next round, which is empty once the study is complete.
 
-    With `ahead`, also the sizes that all later budgets will start from if the predictions hold.
+    `tokens_per_param` is the first guess at the optimum. `ahead` adds the sizes that all later budgets will start from
+    if the predictions hold.
     """
     ordered = sorted((curve for curve in curves if curve.candidates), key=lambda curve: curve.budget)
     placements: list[Placement] = []
@@ -73,14 +74,14 @@ def place(curves: Iterable[Curve], tokens_per_param: float, ahead: bool = False)
         if not curve.rounds:
             if placements and curve.budget > REACH * max(found, default=0) and not ahead:
                 break
-            placements.append(_opening(curve, found, tokens_per_param, wide=not (found or placements)))
+            placements.append(_first_sizes(curve, found, tokens_per_param, wide=not (found or placements)))
         elif sound := _sound_runs(curve):
             params, losses = zip(*sound, strict=True)
             scatters += filter(None, [budget_minimum(params, losses).noise])
             minimum = budget_minimum(params, losses, float(np.median(scatters[-RECENT:])) if scatters else None)
             tolerance = min(max(TIGHT, LOOSER_PER_DECADE * math.log10(curve.budget / ordered[0].budget)), VAGUE)
-            if bare := [side for side in SIDES if not _beside(params, minimum.params, side)]:
-                placements += _bracket(curve, minimum.params, bare, strides=1 if found else 2)
+            if open_sides := [side for side in SIDES if not _beside(params, minimum.params, side)]:
+                placements += _bracket(curve, minimum.params, open_sides, strides=1 if found else 2)
             elif not minimum.bracketed or (minimum.log_sd or 0) > tolerance:
                 placements += _sharpen(curve, minimum, params)
             if minimum.bracketed:
@@ -91,19 +92,22 @@ def place(curves: Iterable[Curve], tokens_per_param: float, ahead: bool = False)
 def _sound_runs(curve: Curve) -> list[tuple[float, float]]:
     finite = [(size, loss) for size, loss in curve.runs if math.isfinite(loss)]
     best, least = min(finite, key=lambda run: run[1], default=(1, 1))
-    return [(size, loss) for size, loss in finite if loss <= RUINED * least or not 1 / NEAR < size / best < NEAR]
+    return [(size, loss) for size, loss in finite if loss <= OUTLIER * least or not 1 / NEAR < size / best < NEAR]
 
 
 def _predicted(budget: float, found: Mapping[float, float]) -> float:
-    """A power law through the recent minima. Its exponent leans to 0.5 for as long as they are few and close."""
+    """Extend a power law through the recent minima. Its exponent leans to 0.5 while they are few and close."""
     x, y = np.log(list(found.items())[-RECENT:]).T
-    across, doubt = x - x.mean(), 0.5  # (the error of a minimum, 0.1, over the spread of exponents, 0.14) squared
-    exponent = (across @ y + 0.5 * doubt) / (across @ across + doubt)
+    across, prior_weight = (
+        x - x.mean(),
+        0.5,
+    )  # (the error of a minimum, 0.1, over the spread of exponents, 0.14) squared
+    exponent = (across @ y + 0.5 * prior_weight) / (across @ across + prior_weight)
     return math.exp(y.mean() + exponent * (math.log(budget) - x.mean()))
 
 
 def _nearest(sizes: Iterable[float], targets: Iterable[float]) -> list[float]:
-    """Another size for each target, for as long as there are any."""
+    """Pick a different size for each target, the nearest that is left, until the sizes run out."""
     left, chosen = sorted(set(sizes)), []
     for target in targets:
         if left:
@@ -119,8 +123,8 @@ def _untried(curve: Curve) -> set[float]:
     return set(curve.candidates) - {size for size, _ in curve.runs}
 
 
-def _opening(curve: Curve, found: Mapping[float, float], tokens_per_param: float, wide: bool) -> Placement:
-    """Three sizes around a prediction. A guess gets five, which also show how noisy the losses are."""
+def _first_sizes(curve: Curve, found: Mapping[float, float], tokens_per_param: float, wide: bool) -> Placement:
+    """Start a budget with three sizes around a prediction, or five around a guess, which also show the noise."""
     if found:
         centre = _predicted(curve.budget, found)
         why = f"the smaller budgets put the best size near {format_count(centre)}"
@@ -134,23 +138,23 @@ def _opening(curve: Curve, found: Mapping[float, float], tokens_per_param: float
     return _placement(curve, [*sizes[:3], *near], why)
 
 
-def _bracket(curve: Curve, best: float, bare: Sequence[int], strides: int) -> list[Placement]:
+def _bracket(curve: Curve, best: float, open_sides: Sequence[int], strides: int) -> list[Placement]:
     """Step outward on each side of the best size that has no sound run yet.
 
     Where the candidates end, the minimum may still hide between the best size and the next that was trained.
     """
     sizes, tried = [], [size for size, _ in curve.runs]
-    for side in bare:
+    for side in open_sides:
         targets = (best * SPREAD ** (side * stride) for stride in range(1, strides + 1))
         inward = min(((size / best) ** -side for size in _beside(tried, best, -side)), default=1)
         skipped = _beside(_untried(curve), best, -side, most=inward)
         sizes += _nearest(_beside(_untried(curve), best, side), targets) or _nearest(skipped, [best])
-    why = f"{format_count(best)} is the best size, with no usable {' or '.join(map(SIDES.__getitem__, bare))} one"
+    why = f"{format_count(best)} is the best size, with no usable {' or '.join(map(SIDES.__getitem__, open_sides))} one"
     return [_placement(curve, sizes, why)] if sizes and curve.rounds < MOST_TO_BRACKET else []
 
 
 def _sharpen(curve: Curve, minimum: Minimum, sound: Sequence[float]) -> list[Placement]:
-    """One run on each flank, since the flanks fix the slope: a new size if the parabola would use it, else a seed."""
+    """Add a run on each flank, since those fix the slope: a new size if the parabola would use it, else a seed."""
     sizes, best = [], minimum.params
     for side in SIDES:
         flank = _beside(_untried(curve), best, side, math.sqrt(SPREAD), NEAR)

@@ -1,4 +1,4 @@
-"""The end of a search: the fitted rules, the recipe file, and the command that uses it."""
+"""The end of `tune`: the fitted rules, the recipe file, and the command that uses it."""
 
 import dataclasses
 import itertools
@@ -19,45 +19,43 @@ from isoflop.config.recipe import RecipeConfig, Rule
 from isoflop.counts import format_count, format_factor
 from isoflop.errors import UserError
 from isoflop.files import publish
-from isoflop.search.lr_batch import Correction, Optimum, Search, correct
-from isoflop.search.request import Course
-from isoflop.search.tune import Site, by_size, next_round, searches
+from isoflop.search.base import Findings, Search
+from isoflop.search.lr_batch import CellSearch, Correction, Optimum, correct
+from isoflop.search.tune_sizes import TunedSize, by_size
+from isoflop.text import paragraphs, table
 
 SLOPES = {"lr": (-1.0, 0.0), "batch_size": (0.0, 0.9)}
 """A larger model never gets a higher rate, a smaller batch or, at the same tokens a parameter, fewer steps."""
 TITLES = {"lr": "Learning rate", "batch_size": "Batch in tokens"}
+HEADER = ("N", "points", "loss", "best lr", "start lr", "best batch", "start batch")
 SHELL_LINES = re.compile(r"\+*(launcher\.(?:on_finish|setup|wrapper|options|cpu_options))=")
-"""They may hold credentials, and what is printed goes to the study's log."""
+"""These overrides are not printed, since they may hold credentials and the output goes to the study's log."""
 
 
-def verdict(course: Course) -> tuple[Path | None, str]:
-    """The recipe file, if the search has ended with one, and what to tell the user."""
-    rounds = course.study.rounds(course.goal.plan)
-    if course.study.missing(run for round_ in rounds for run in round_.runs) or next_round(course, rounds):
-        return None, "No recipe yet: the search is unfinished."
-    found = searches(course, rounds)
-    optima = {site: optimum for site, search in found.items() if (optimum := search.optimum())}
+def write_recipe(search: Search, found: Mapping[TunedSize, CellSearch]) -> Findings:
+    """Fit the rules through each size's optimum, write them as a recipe, and say how to use it."""
+    optima = {size: optimum for size, cells in found.items() if (optimum := cells.optimum())}
     if not optima:
-        return None, (
+        text = (
             "No recipe: every run diverged, even at the lowest rates, so the rate is not the cause. "
             "Check the data and the rest of the recipe; each run's result.json gives its reason."
         )
-    keys = list(TITLES) if course.config.tune.batch else ["lr"]
+        return Findings(text, failed=True)
+    keys = list(TITLES) if search.config.tune.batch else ["lr"]
     fitted = {key: _fit(key, optima) for key in keys}
     rules: dict[str, Any] = {key: rule for key, (rule, _) in fitted.items()}
-    file, usage = _write(course, dataclasses.replace(course.config.recipe, **rules))
-    lines = [*_table(found), "", *_remarks(found)]
-    lines += [line for key, (rule, correction) in fitted.items() for line in _describe(key, rule, correction)]
-    return file, "\n".join([*lines, "", usage])
+    file, usage = _write(search, dataclasses.replace(search.config.recipe, **rules))
+    described = (line for key, (rule, correction) in fitted.items() for line in _describe(key, rule, correction))
+    return Findings(paragraphs(table(_rows(found), HEADER), [*_warnings(found), *described], usage), recipe=file)
 
 
-def _fit(key: str, optima: Mapping[Site, Optimum]) -> tuple[Rule, Correction]:
+def _fit(key: str, optima: Mapping[TunedSize, Optimum]) -> tuple[Rule, Correction]:
     first = next(iter(optima))
     start = by_size(first.config, key, first)
     correction = correct(
-        [site.shape.params for site in optima],
-        [2**best.lr if key == "lr" else site.unit * 2**best.batch for site, best in optima.items()],
-        [site.value(start) for site in optima],
+        [size.shape.params for size in optima],
+        [2**best.lr if key == "lr" else size.unit * 2**best.batch for size, best in optima.items()],
+        [size.value(start) for size in optima],
         [best.lr_inside if key == "lr" else best.batch_inside for best in optima.values()],
         SLOPES[key],
     )
@@ -69,31 +67,29 @@ def _fit(key: str, optima: Mapping[Site, Optimum]) -> tuple[Rule, Correction]:
     return rule, correction
 
 
-def _table(found: Mapping[Site, Search]) -> Iterator[str]:
-    row = "{:>7} {:>7} {:>7} {:>8} {:>9} {:>11} {:>12}".format
-    yield row("N", "points", "loss", "best lr", "start lr", "best batch", "start batch")
-    for site, search in found.items():
+def _rows(found: Mapping[TunedSize, CellSearch]) -> Iterator[list[str]]:
+    for size, search in found.items():
         if (best := search.best) and (optimum := search.optimum()):
-            yield row(
-                format_count(site.shape.params),
-                len(search.losses),
+            yield [
+                format_count(size.shape.params),
+                str(len(search.losses)),
                 f"{search.losses[best]:.4f}",
                 f"{2**optimum.lr:.2g}",
-                f"{site.value(site.config.recipe.lr):.2g}",
-                f"{site.unit * 2**optimum.batch:,.0f}",
-                f"{site.value(site.config.recipe.batch_size):,.0f}",
-            )
+                f"{size.value(size.config.recipe.lr):.2g}",
+                f"{size.unit * 2**optimum.batch:,.0f}",
+                f"{size.value(size.config.recipe.batch_size):,.0f}",
+            ]
 
 
-def _remarks(found: Mapping[Site, Search]) -> Iterator[str]:
-    for site, search in found.items():
-        at = f"Warning: at {format_count(site.shape.params)}"
+def _warnings(found: Mapping[TunedSize, CellSearch]) -> Iterator[str]:
+    for size, search in found.items():
+        at = f"Warning: at {format_count(size.shape.params)}"
         if (optimum := search.optimum()) is None:
             yield f"{at} every run diverged, so the rules leave that size out."
             continue
         if not optimum.lr_inside:
             yield f"{at} the best rate is at the limit of those that are tried, so it is only a bound."
-        if site.config.tune.batch and not optimum.batch_inside:
+        if size.config.tune.batch and not optimum.batch_inside:
             limit = "one sequence" if optimum.batch == 0 else "the largest that leaves enough steps"
             yield f"{at} the best batch is {limit}, so it is only a bound."
 
@@ -115,25 +111,25 @@ def _describe(key: str, rule: Rule, correction: Correction) -> Iterator[str]:
         yield f"  The optima rule out the assumed slope, {assumed}. They allow {allowed}, so it moves to {moved}."
 
 
-def _write(course: Course, recipe: RecipeConfig) -> tuple[Path, str]:
-    """Hydra takes one config folder, so the recipe joins the user's if there is one."""
-    own = course.study.path / "conf"
-    file, folder = _publish(own, recipe), Path(course.goal.config_dir or own)
+def _write(search: Search, recipe: RecipeConfig) -> tuple[Path, list[str]]:
+    """Write the recipe, and give the command that uses it. Hydra takes one config folder, so it joins the user's."""
+    own = search.study.path / "conf"
+    file, folder = _publish(own, recipe), Path(search.request.config_dir or own)
     try:
         file, first = _publish(folder, recipe), ""
     except OSError as error:
         first = f" Copy it into {_near(folder / 'recipe')} yourself, since isoflop could not ({error.strerror})."
-    private = {line: match[1] for line in course.goal.overrides if (match := SHELL_LINES.match(line))}
-    overrides = [*(line for line in course.goal.overrides if line not in private), f"recipe={file.stem}"]
+    private = {line: match[1] for line in search.request.overrides if (match := SHELL_LINES.match(line))}
+    overrides = [*(line for line in search.request.overrides if line not in private), f"recipe={file.stem}"]
     with suppress(UserError):  # the user's config files may have moved since
         overrides += _restored(recipe, compose(overrides, folder).recipe)
     command = shlex.join(["isoflop", "run", "--config-dir", _near(folder), *overrides])
-    again = f"\nAdd your {' and '.join(private.values())} again." * bool(private)
-    return file, f"The recipe is {_near(file)}.{first} Use it with:\n  {command}{again}"
+    again = [f"Add your {' and '.join(private.values())} again."] if private else []
+    return file, [f"The recipe is {_near(file)}.{first} Use it with:", f"  {command}", *again]
 
 
 def _publish(folder: Path, recipe: RecipeConfig) -> Path:
-    """Under the first name that is free or holds this recipe: a sweep can only resume with the recipe it began with."""
+    """Write under the first name that is free or holds this recipe: a sweep only resumes with its own recipe."""
     files = (folder / "recipe" / f"tuned{f'-{n}' * (n > 1)}.yaml" for n in itertools.count(1))
     while True:
         file = next(files)
@@ -145,7 +141,7 @@ def _publish(folder: Path, recipe: RecipeConfig) -> Path:
 
 
 def _restored(recipe: RecipeConfig, composed: RecipeConfig) -> Iterator[str]:
-    """Overrides for whatever an experiment's file sets over the recipe."""
+    """Yield the overrides that undo whatever an experiment's file sets over the recipe."""
     got = to_plain(composed)
     for key, value in to_plain(recipe).items():
         if key != "name" and value != got[key]:

@@ -1,73 +1,77 @@
-"""What a command wants of a study. It is plain data, so that a detached process or a Slurm job can carry it on."""
+"""What a command asks of a study, as plain data that a detached process or a Slurm job can read back."""
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from isoflop.config.compose import compose, compose_many
 from isoflop.config.fields import record, to_plain
 from isoflop.config.schema import Config
 from isoflop.data.sharing import share
+from isoflop.errors import UserError
 from isoflop.files import digest
-from isoflop.study.folder import Study
 
-Request = Config | Sequence[str]
-"""A config, or the Hydra overrides that compose it."""
+Overrides = Config | Sequence[str]
+"""Hydra overrides, or the config that they compose."""
 
 UNPLANNED_KEYS = ("max_hours", "default_max_hours", "default_budgets", "target", "gpu")
-"""Keys of `sweep` that change no run."""
+"""These keys of `sweep` change no run."""
 
 
 @record
-class Goal:
-    kind: Literal["sweep", "tune", "check"]
+class Request:
+    kind: str = "sweep"
+    """The name by which `strategies.strategy_for` chooses a strategy."""
     config: Config
     budgets: tuple[float, ...] = ()
-    """Those that `sweep.hours` chose, in place of the config's."""
+    """The budgets that `sweep.hours` chose, which replace the config's."""
     hours: float | None = None
-    """What those were chosen to fill, if later rounds may correct them."""
+    """The hours that `budgets` were chosen to fill, if later rounds may correct them."""
     overrides: tuple[str, ...] = ()
+    """The overrides that the user gave to `tune` and will want again for the sweep, with their `config_dir`."""
     config_dir: str | None = None
-    """With `overrides`, what the user typed for a search and will want again for the sweep."""
 
     @property
-    def plan(self) -> str:
-        """Names the request, so that typing it again finds its rounds."""
-        sweep = to_plain(self.config.sweep, defaults=False)
-        tune = to_plain(self.config.tune, defaults=False) if self.kind == "tune" else None
-        return digest([self.kind, {key: sweep[key] for key in sweep if key not in UNPLANNED_KEYS}, tune])
+    def id(self) -> str:
+        """A name by which the same command finds its rounds again. Studies store it, under the key `plan`.
+
+        It covers the config's `sweep` section, and the section that is named after the kind if there is one.
+        """
+        names = {"sweep", self.kind} & vars(self.config).keys()
+        sections = {name: to_plain(getattr(self.config, name), defaults=False) for name in names}
+        sweep = {key: value for key, value in sections.pop("sweep").items() if key not in UNPLANNED_KEYS}
+        return digest([self.kind, sweep, sections.get(self.kind)])
 
 
-@dataclass(frozen=True)
-class Course:
-    """A goal with its study, once that exists."""
-
-    goal: Goal
-    study: Study
-
-    @property
-    def config(self) -> Config:
-        return with_budgets(self.goal.config, self.goal.budgets or self.goal.config.sweep.budgets)
+def override_lines(overrides: Overrides) -> Sequence[str]:
+    if isinstance(overrides, Config):
+        return ()
+    return overrides.split() if isinstance(overrides, str) else overrides
 
 
-def configs_of(request: Request, config_dir: str | Path | None = None, multirun: bool = False) -> list[Config]:
-    """The studies of a multirun share one tokenizer and their held-out sets, so that they can be compared."""
-    if isinstance(request, Config):
-        return [request]
-    overrides = request.split() if isinstance(request, str) else request
+def refuse_unused(overrides: Overrides, is_unused: Callable[[str], bool], why: str) -> None:
+    """Raise if an override sets a key that the command would ignore. `why` continues "KEY has no effect on"."""
+    for key in (line.lstrip("+~").partition("=")[0] for line in override_lines(overrides)):
+        if is_unused(key):
+            raise UserError(f"{key} has no effect on {why}")
+
+
+def configs_of(overrides: Overrides, config_dir: str | Path | None = None, multirun: bool = False) -> list[Config]:
+    """Compose each study's config. A multirun's share their tokenizer and held-out sets, so that they compare."""
+    if isinstance(overrides, Config):
+        return [overrides]
     if not multirun:
-        return [compose(overrides, config_dir)]
-    configs = compose_many(overrides, config_dir)
+        return [compose(override_lines(overrides), config_dir)]
+    configs = compose_many(override_lines(overrides), config_dir)
     shared = share([config.data for config in configs])
     return [dataclasses.replace(config, data=data) for config, data in zip(configs, shared, strict=True)]
 
 
-def with_budgets(config: Config, budgets: Sequence[float]) -> Config:
-    return dataclasses.replace(config, sweep=dataclasses.replace(config.sweep, budgets=tuple(budgets)))
+def sweep_requests(overrides: Overrides, config_dir: str | Path | None = None, multirun: bool = False) -> list[Request]:
+    return [Request(config=config) for config in configs_of(overrides, config_dir, multirun)]
 
 
-def for_this_device(config: Config) -> Config:
-    """Without the GPU that was named for estimates."""
-    return dataclasses.replace(config, sweep=dataclasses.replace(config.sweep, gpu=None))
+def with_sweep(config: Config, **changes: Any) -> Config:
+    """Copy a config with some keys of its `sweep` section changed."""
+    return dataclasses.replace(config, sweep=dataclasses.replace(config.sweep, **changes))

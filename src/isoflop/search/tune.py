@@ -1,173 +1,162 @@
-"""The rounds of a search for a recipe: the smallest size alone, then the others from where that one ended."""
+"""A search for a recipe's learning rate and batch: the smallest size alone, then the others from its optimum."""
 
 import dataclasses
+import itertools
 import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from isoflop.config.recipe import Rule
-from isoflop.config.schema import Config
-from isoflop.counts import format_count
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from isoflop.counts import format_count, format_duration, format_flops
 from isoflop.errors import UserError
-from isoflop.planning.grid import grid_shapes
-from isoflop.planning.hyper import apply_rule, resolve
-from isoflop.planning.ladder import family, nearest_shape, shape_of
-from isoflop.planning.runs import MIN_STEPS, Run, make_run
-from isoflop.planning.shapes import Shape
-from isoflop.search.lr_batch import RATES, Cell, Search
-from isoflop.search.request import Course
+from isoflop.planning.hours import cap_hours
+from isoflop.planning.plan import Plan
+from isoflop.planning.runs import Run, shared_flops
+from isoflop.planning.tokens import clearly_exceeds, fresh_tokens
+from isoflop.search.base import Findings, Search
+from isoflop.search.lr_batch import CellSearch
+from isoflop.search.recipe import write_recipe
+from isoflop.search.request import Overrides, Request, configs_of, override_lines
+from isoflop.search.tune_sizes import PUBLISHED, TunedSize, by_size, tuned_sizes
+from isoflop.study.match import existing_study
 from isoflop.study.records import Round
+from isoflop.text import listing, plural
 
-SPREAD = (2.2, 5.0)
-"""The default sizes after the first, as multiples of it. A run's cost grows with the square."""
-PUBLISHED = {"lr": -1 / 3, "batch_size": 0.7}
-"""Exponents of N for a rule that has none: those of OLMo-core's ladder and of Porian et al."""
+NOT_FOR_THE_SWEEP = re.compile(r"[+~]*(dir|recipe|tune)([.=]|$)")
+"""The sweep must not repeat these overrides: the search's folder and settings, and the recipe that it replaces."""
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """One size of a search, which turns cells into runs. A cell's batch is in doublings of `unit`."""
-
-    config: Config
-    shape: Shape
-
-    @property
-    def tokens(self) -> float:
-        return self.config.tune.tokens_per_param * self.shape.params
-
-    @property
-    def budget(self) -> float:
-        return 6 * self.shape.params * self.tokens
-
-    @property
-    def unit(self) -> int:
-        if self.config.tune.batch:
-            return self.shape.seq_len
-        return resolve(self.config.recipe, self.shape, self.budget)[0].batch_size
-
-    @property
-    def batches(self) -> range:
-        count = int(self.tokens / (MIN_STEPS * self.unit)).bit_length()
-        return range(count if self.config.tune.batch else min(count, 1))
-
-    def value(self, rule: Rule) -> float:
-        return apply_rule(rule, self.shape, self.budget)
-
-    def nearest(self, lr: float, batch_size: float) -> Cell:
-        def within(value: float, allowed: range) -> int:
-            return min(max(round(math.log2(value)), allowed[0]), allowed[-1])
-
-        return Cell(within(lr, RATES), within(batch_size / self.unit, self.batches))
-
-    @property
-    def start(self) -> Cell:
-        return self.nearest(self.value(self.config.recipe.lr), self.value(self.config.recipe.batch_size))
-
-    def runs(self, data_id: str, cells: Sequence[Cell]) -> list[Run]:
-        recipes = (
-            dataclasses.replace(
-                self.config.recipe, lr=Rule(scale=2.0**cell.lr), batch_size=Rule(scale=self.unit << cell.batch)
-            )
-            for cell in cells
+def tune_requests(overrides: Overrides, config_dir: str | Path | None = None, multirun: bool = False) -> list[Request]:
+    """Make a request for each study, in its sweep's folder with -tune added unless the overrides name one."""
+    configs, typed = configs_of(overrides, config_dir, multirun), override_lines(overrides)
+    suffix = "" if any(re.match(r"\+*dir=", line) for line in typed) else "-tune"
+    return [
+        Request(
+            kind="tune",
+            config=dataclasses.replace(config, name=f"{config.name}-tune", dir=config.dir + suffix),
+            overrides=tuple(line for line in lines if not NOT_FOR_THE_SWEEP.match(line)),
+            config_dir=str(Path(config_dir).resolve()) if config_dir else None,
         )
-        return [
-            make_run(data_id, recipe, self.shape, self.budget, seed, role="tune")
-            for recipe in recipes
-            for seed in dict.fromkeys(self.config.tune.seeds)
-        ]
-
-    def search(self, losses: dict[Cell, float]) -> Search:
-        return Search(losses, self.batches, self.config.tune.halving_gain)
+        for config, lines in zip(configs, _each_study(typed), strict=True)
+    ]
 
 
-def by_size(config: Config, key: str, site: Site) -> Rule:
-    """The recipe's rule `key` in terms of N and width alone, equal to it at `site`: what the search starts from."""
-    rule: Rule = getattr(config.recipe, key)
-    if (rule.params or rule.width) and not (rule.tokens or rule.flops):
-        return rule
-    # At a fixed number of tokens a parameter, D grows as N does and C as its square.
-    exponent = rule.params + rule.tokens + 2 * rule.flops if rule.tokens or rule.flops else PUBLISHED[key]
-    scale = site.value(rule) / site.shape.width**rule.width
-    return Rule(scale=scale, at_params=site.shape.params, params=exponent, width=rule.width)
+def _each_study(typed: Sequence[str]) -> list[tuple[str, ...]]:
+    """The overrides of each study of a multirun, in Hydra's order."""
+    choices = [
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_sweep_override()
+        else [str(override.input_line)]
+        for override in OverridesParser.create().parse_overrides(list(typed))
+    ]
+    return list(itertools.product(*choices))
 
 
-def sites(config: Config, vocab_size: int, earlier: Sequence[Round] = ()) -> list[Site]:
-    """Smallest first. Those of the first round stand, whatever budgets a later timing gives the sweep."""
-    if earlier:
-        return [Site(config, shape_of(config.model, vocab_size, *size)) for size in earlier[0].notes["sizes"]]
-    shapes = _listed(config, vocab_size) if config.tune.sizes else _small_end(config, vocab_size)
-    chosen = [Site(config, shape) for shape in shapes]
-    if short := next((site for site in chosen if not site.batches), None):
-        raise UserError(
-            f"At {format_count(short.shape.params)} parameters, {format_count(short.tokens)} tokens make under "
-            f"{MIN_STEPS} steps of {short.unit:,} tokens. Raise tune.tokens_per_param or tune.sizes."
+class TuneSearch(Search):
+    isoflop_runs = False
+
+    def next_round(self, earlier: Sequence[Round]) -> Round | None:
+        found = self._searches(earlier)
+        (first, smallest), *others = found.items()
+        wanted = {first: smallest.next_cells() if earlier else smallest.first_cells(first.start, scan=True)}
+        if not wanted[first] and (optimum := smallest.optimum()):
+            lr, batch = (by_size(self.config, key, first) for key in PUBLISHED)
+            for size, search in others:
+                guess = size.nearest(
+                    2**optimum.lr * size.value(lr) / first.value(lr),
+                    2**optimum.batch * first.unit * size.value(batch) / first.value(batch),
+                )
+                wanted[size] = search.next_cells() if search.losses else search.first_cells(guess, scan=False)
+        runs = [run for size, cells in wanted.items() for run in size.runs(self.study.manifest.id, cells)]
+        if not runs:
+            return None
+        return Round(
+            plan=self.request.id,
+            reasons=tuple(_reason(size, found[size], len(cells)) for size, cells in wanted.items() if cells),
+            runs=tuple(runs),
+            notes={} if earlier else {"sizes": [[size.shape.width, size.shape.layers] for size in found]},
         )
-    return chosen
+
+    def findings(self) -> Findings:
+        if not self._has_ended():
+            return Findings("No recipe yet: the search is unfinished.", failed=True)
+        return write_recipe(self, self._searches(self.rounds()))
+
+    @classmethod
+    def plan(cls, request: Request, sweep: Plan) -> Plan:
+        config, data = sweep.config, sweep.data
+        study = existing_study(config, data)
+        if study and any(run.role != "tune" for run in study.runs()):
+            raise UserError(f"{config.dir} holds a sweep. Leave out dir=, or give the search a folder of its own.")
+        rounds = study.rounds(request.id) if study else []
+        sizes = tuned_sizes(config, data.vocab_size, rounds)
+        _check_corpus(sweep, sizes[-1])
+        runs = [run for round_ in rounds for run in round_.runs]
+        if not (study and rounds and cls(request, study)._has_ended()):
+            for size in sizes:
+                runs += _stand_ins(size, data.id, runs, scan=size is sizes[0])
+        plan = dataclasses.replace(sweep, runs=runs, missing=study.missing(runs) if study else runs)
+        return dataclasses.replace(plan, summary=list(_summary(plan, sweep)), warnings=list(_warnings(plan, sizes)))
+
+    def _searches(self, rounds: Sequence[Round]) -> dict[TunedSize, CellSearch]:
+        sizes = tuned_sizes(self.config, self.study.manifest.vocab_size, rounds)
+        return {size: size.search(self.study, rounds) for size in sizes}
+
+    def _has_ended(self) -> bool:
+        rounds = self.rounds()
+        return not (self.study.missing(run for round_ in rounds for run in round_.runs) or self.next_round(rounds))
 
 
-def _listed(config: Config, vocab_size: int) -> list[Shape]:
-    shapes = {size: nearest_shape(config.model, vocab_size, size) for size in sorted(config.tune.sizes)}
-    for size, shape in shapes.items():
-        if not 0.5 <= shape.params / size <= 2:
-            raise UserError(
-                f"tune.sizes asks for {size:,.0f} parameters, but the nearest shape in the family has "
-                f"{shape.params:,}. Give parameter counts, such as [5M,10M,25M], or choose another scale."
-            )
-    return list(dict.fromkeys(shapes.values()))
-
-
-def _small_end(config: Config, vocab_size: int) -> list[Shape]:
-    shapes = [grid_shapes(config, vocab_size, min(config.sweep.budgets))[0]]
-    for multiple in SPREAD:
-        larger = (shape for shape in family(config.model, vocab_size) if shape.params > shapes[-1].params)
-        shapes.append(min(larger, key=lambda shape: abs(math.log(shape.params / shapes[0].params / multiple))))
-    return shapes
-
-
-def searches(course: Course, rounds: Sequence[Round]) -> dict[Site, Search]:
-    """What each size has shown. Every run of `rounds` must have finished."""
-    found = {}
-    for site in sites(course.config, course.study.manifest.vocab_size, rounds):
-        losses: dict[Cell, list[float]] = {}
-        for run in (run for round_ in rounds for run in round_.runs if run.shape == site.shape):
-            result = course.study.result(run)
-            cell = site.nearest(run.hyper.lr, run.hyper.batch_size)
-            losses.setdefault(cell, []).append((result and result.loss) or math.inf)
-        found[site] = site.search({cell: statistics.fmean(each) for cell, each in losses.items()})
-    return found
-
-
-def next_round(course: Course, earlier: Sequence[Round]) -> Round | None:
-    found = searches(course, earlier)
-    (first, scout), *others = found.items()
-    wanted = {first: scout.extension() if earlier else scout.opening(first.start, scan=True)}
-    if not wanted[first] and (optimum := scout.optimum()):
-        lr, batch = (by_size(course.config, key, first) for key in PUBLISHED)
-        for site, search in others:
-            guess = site.nearest(
-                2**optimum.lr * site.value(lr) / first.value(lr),
-                2**optimum.batch * first.unit * site.value(batch) / first.value(batch),
-            )
-            wanted[site] = search.extension() if search.losses else search.opening(guess, scan=False)
-    runs = [run for site, cells in wanted.items() for run in site.runs(course.study.manifest.id, cells)]
-    if not runs:
-        return None
-    return Round(
-        plan=course.goal.plan,
-        reasons=tuple(_reason(site, found[site], len(cells)) for site, cells in wanted.items() if cells),
-        runs=tuple(runs),
-        notes={} if earlier else {"sizes": [[site.shape.width, site.shape.layers] for site in found]},
-    )
-
-
-def _reason(site: Site, search: Search, count: int) -> str:
-    at, points = f"At {format_count(site.shape.params)}", f"{count} point{'s' * (count > 1)}"
+def _reason(size: TunedSize, search: CellSearch, count: int) -> str:
+    at, points = f"At {format_count(size.shape.params)}", plural(count, "point")
     if not search.losses:
         return f"{at} the search opens with {points}."
     if (best := search.best) is None:
         return f"{at} every run diverged, so lower rates follow."
     return (
-        f"{at} the best so far is lr={2.0**best.lr:.2g} batch={site.unit << best.batch}, "
+        f"{at} the best so far is lr={2.0**best.lr:.2g} batch={size.unit << best.batch}, "
         f"with {points} beside it still to train."
     )
+
+
+def _stand_ins(size: TunedSize, data_id: str, decided: Sequence[Run], scan: bool) -> list[Run]:
+    """Make up the undecided runs of a typical search, which is one whose best cell moves once."""
+    count = 3 * scan + (8 if size.config.tune.batch else 4)
+    typical = size.runs(data_id, [size.start.moved(lr=-step) for step in range(count)])
+    left = len(typical) - sum(run.shape == size.shape for run in decided)
+    return [run for run in typical if run not in decided][: max(0, left)]
+
+
+def _check_corpus(sweep: Plan, largest: TunedSize) -> None:
+    fresh = fresh_tokens(sweep.data) or math.inf
+    if clearly_exceeds(largest.tokens, fresh * sweep.config.data.max_epochs, sweep.data):
+        raise UserError(
+            f"Tuning at {format_count(largest.shape.params)} parameters reads {format_count(largest.tokens)} tokens, "
+            f"and the data has about {format_count(fresh)}. Lower tune.sizes or tune.tokens_per_param, add text, "
+            "or allow repeats with a higher data.max_epochs."
+        )
+
+
+def _summary(plan: Plan, sweep: Plan) -> Iterator[str]:
+    tune, finished = plan.config.tune, len(plan.runs) - len(plan.missing)
+    sizes = listing(map(format_count, sorted({run.params for run in plan.runs})))
+    done = f", {finished} of them finished" if finished else ""
+    yield (
+        f"{plan.config.name}: the learning rate{' and batch' * tune.batch} at N = {sizes}, with "
+        f"{tune.tokens_per_param:g} tokens a parameter. {'About ' * bool(plan.missing)}{len(plan.runs)} runs{done}."
+    )
+    if plan.missing:
+        share = plan.flops / shared_flops(sweep.runs, sweep.runs)
+        yield (
+            f"To train: about {format_flops(plan.flops, 2)} FLOPs, {share:.0%} of the sweep's. "
+            "It is more if the optima lie far from the starting recipe."
+        )
+
+
+def _warnings(plan: Plan, sizes: Sequence[TunedSize]) -> Iterator[str]:
+    if len(sizes) == 1:
+        yield "One size gives no slope, so the rules keep the exponents that they start with."
+    if (cap := cap_hours(plan.config)) and (plan.device_seconds or 0) > 3600 * cap:
+        yield f"The cap of {format_duration(3600 * cap)} (sweep.max_hours) may end the search before it has a recipe."

@@ -16,10 +16,10 @@ TIME_MARGIN = 1.5
 START_MINUTES = 5
 SHORTEST_MINUTES = 15
 UNKNOWN_MINUTES = 240
-"""All four only trade time in the queue against requeues: a job that runs out of time goes on later."""
+"""These four settings only trade time in the queue against requeues: a job that runs out of time goes on later."""
 RANK_GB = {"cuda": 16, "cpu": 4}
 HOST_COPIES = 4
-"""Of the training state: the branch point, a checkpoint, and two while that is serialised."""
+"""The host holds this many copies of the training state: the branch point, a checkpoint, and two to serialise that."""
 TOKENS_PER_CORE_MINUTE = 1e7
 
 _GPUS = r"--gpus(-per-\w+)?(=|$)|--gres=(none$|(.*,)?(gres[:/])?gpu\b)|--tres-per-task=.*gpu"
@@ -34,18 +34,18 @@ RIVALS = {
 
 
 @dataclass(frozen=True)
-class Demand:
+class TimedTask:
     task: Task
     device_seconds: float | None
     after: tuple[str, ...] = ()
-    """Slurm jobs that are already queued with the same trunk."""
+    """The Slurm jobs that are already queued with the same trunk."""
 
 
 @dataclass(frozen=True)
 class Array:
-    demands: tuple[Demand, ...]
+    tasks: tuple[TimedTask, ...]
     devices: int
-    """On each node."""
+    """The number of devices on each node."""
     nodes: int
     minutes: int
 
@@ -55,7 +55,7 @@ def _values(name: str, options: Sequence[str]) -> list[str]:
 
 
 def _limit(minutes: float | None, launcher: LauncherConfig, longest: float, options: Sequence[str]) -> int:
-    """Limits double from class to class, so that a study makes few arrays. One among the user's `options` stands."""
+    """Choose a time limit, unless the user's `options` do. Limits go in doublings, so that there are few arrays."""
     if (own := _values("time", options)) and math.isfinite(limit := minutes_of(own[-1])):
         return int(limit)
     if minutes is None:
@@ -66,21 +66,21 @@ def _limit(minutes: float | None, launcher: LauncherConfig, longest: float, opti
     return int(min(wanted, launcher.max_minutes or math.inf, longest))
 
 
-def arrays(demands: Sequence[Demand], launcher: LauncherConfig, limits: Limits) -> list[Array]:
-    """Throttled arrays run one after another, so there only the devices divide them, not the time."""
+def arrays(tasks: Sequence[TimedTask], launcher: LauncherConfig, limits: Limits) -> list[Array]:
+    """Group tasks by their devices and time limit. Throttled arrays take turns, so time does not divide those."""
     classes: dict[object, list[Array]] = {}
     longest = limits.longest(launcher.partition)
-    for demand in demands:
-        seconds = demand.device_seconds
-        devices, nodes = devices_for(demand.task, launcher), nodes_for(demand.task, launcher)
+    for timed in tasks:
+        seconds = timed.device_seconds
+        devices, nodes = devices_for(timed.task, launcher), nodes_for(timed.task, launcher)
         estimate = None if seconds is None else seconds / 60 / devices / nodes
         minutes = _limit(estimate, launcher, longest, launcher.options)
-        key = (demand.task.train.device, devices, nodes, None if launcher.workers else (minutes, bool(demand.after)))
-        classes.setdefault(key, []).append(Array((demand,), devices, nodes, minutes))
+        key = (timed.task.train.device, devices, nodes, None if launcher.workers else (minutes, bool(timed.after)))
+        classes.setdefault(key, []).append(Array((timed,), devices, nodes, minutes))
     size = max(1, limits.array_size)
     pieces = (members[start : start + size] for members in classes.values() for start in range(0, len(members), size))
     return [
-        replace(piece[0], demands=tuple(one.demands[0] for one in piece), minutes=max(one.minutes for one in piece))
+        replace(piece[0], tasks=tuple(one.tasks[0] for one in piece), minutes=max(one.minutes for one in piece))
         for piece in pieces
     ]
 
@@ -88,7 +88,7 @@ def arrays(demands: Sequence[Demand], launcher: LauncherConfig, limits: Limits) 
 def _options(
     launcher: LauncherConfig, minutes: int, memory_gb: float, chosen: dict[str, object], extra: Sequence[str]
 ) -> Iterator[str]:
-    """The user's own come last, and win."""
+    """Yield the sbatch options. The user's `extra` ones come last, and win."""
     values = {
         "account": launcher.account,
         **chosen,
@@ -114,8 +114,8 @@ def _gpu_options(array: Array, launcher: LauncherConfig, request: GpuRequest) ->
 
 
 def train_options(array: Array, launcher: LauncherConfig, request: GpuRequest) -> list[str]:
-    device = array.demands[0].task.train.device
-    params = max(demand.task.runs[0].shape.params_total for demand in array.demands)
+    device = array.tasks[0].task.train.device
+    params = max(timed.task.runs[0].shape.params_total for timed in array.tasks)
     rank_gb = RANK_GB[device] + round(HOST_COPIES * CHECKPOINT_BYTES_PER_PARAM * params / 2**30)
     chosen: dict[str, object] = {
         "partition": launcher.partition,
@@ -129,7 +129,7 @@ def train_options(array: Array, launcher: LauncherConfig, request: GpuRequest) -
 
 
 def cpu_options(tokens: float, launcher: LauncherConfig, limits: Limits) -> list[str]:
-    """For a job that may have to tokenize this much."""
+    """The sbatch options of a job that may have to tokenize this many `tokens`."""
     partition = launcher.cpu_partition or launcher.partition
     minutes = SHORTEST_MINUTES + tokens / TOKENS_PER_CORE_MINUTE / launcher.cpus
     chosen: dict[str, object] = {

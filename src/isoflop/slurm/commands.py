@@ -23,10 +23,10 @@ class Limits:
     """The longest time limit of each partition."""
     default_partition: str = ""
     array_size: int = 1001
-    """0 where arrays are switched off."""
+    """The most tasks in an array, which is 0 where arrays are switched off."""
 
     def longest(self, partition: str | None) -> float:
-        """Of a list of partitions, a job must fit the shortest to be able to start in any."""
+        """The longest time limit in minutes. A job that lists several partitions must fit the shortest's."""
         names = (partition or os.environ.get("SBATCH_PARTITION") or self.default_partition).split(",")
         return min(self.minutes.get(name, math.inf) for name in names)
 
@@ -62,7 +62,7 @@ def is_installed() -> bool:
 
 
 def _environment() -> dict[str, str]:
-    """Without the user's filters for listings, or the facts of this job, which a job that it submits would inherit."""
+    """Drop the user's filters for listings, and this job's variables, which a job that it submits would inherit."""
     dropped = ("SQUEUE_", "SINFO_", "SCANCEL_", *(JOB_VARIABLES if "SLURM_JOB_ID" in os.environ else ()))
     return {key: value for key, value in os.environ.items() if key in CLUSTER_VARIABLES or not key.startswith(dropped)}
 
@@ -80,7 +80,7 @@ def call(*command: str) -> str:
 
 
 def minutes_of(limit: str) -> float:
-    """A time limit as sinfo prints it or sbatch takes it: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 or a word is none."""
+    """Parse a time limit of Slurm's: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 or a word means no limit."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
         return math.inf
     clock = [int(part) for part in match[2].split(":")]
@@ -104,7 +104,7 @@ def hands_out_gpus() -> bool:
 
 
 def queue(names: Iterable[str]) -> list[Entry]:
-    """By name: an id means another job on another cluster, and squeue refuses one that it has forgotten."""
+    """List jobs by name: an id means another job on another cluster, and squeue refuses one that it has forgotten."""
     if not (listed := ",".join(names)):
         return []
     text = call("squeue", "--noheader", "--all", "--array", f"--name={listed}", "--format=%i|%j|%T|%r")
@@ -117,7 +117,7 @@ def cancel(entries: Iterable[Entry]) -> None:
 
 
 def own_id() -> str:
-    """The last task of an array has the array's own number as its SLURM_JOB_ID, which would name every task."""
+    """This job's id. The SLURM_JOB_ID of an array's last task is the array's own, which would name every task."""
     array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID", "")
 

@@ -11,32 +11,31 @@ from pathlib import Path
 from isoflop.config.fields import record
 from isoflop.launch.devices import visible_gpus
 from isoflop.launch.process import Launch, Worker, launch_command, worker_environment
-from isoflop.slurm.submission import dump, load
+from isoflop.study.storage import load, save
 from isoflop.study.tasks import STOP_SIGNALS, Inbox
 
 KILL_SECONDS = 10
 
 
 @record
-class Meeting:
-    """What the nodes must agree on."""
+class Rendezvous:
+    """What the nodes must agree on to start their ranks together."""
 
     launch: Launch
-    ranks: int
-    """On each node."""
+    ranks_per_node: int
     host: str
     port: int
 
 
-class SpreadWorker(Worker):
-    """Its inbox must be on a disk that all nodes share. `devices` are those of the first node."""
+class MultiNodeWorker(Worker):
+    """A worker on several nodes. They must all see its inbox, and `devices` are those of the first."""
 
     def command(self, launch: Launch) -> list[str]:
         with socket.socket() as probe:
             probe.bind(("", 0))
             port = probe.getsockname()[1]
-        meeting = Meeting(launch=launch, ranks=len(self.devices), host=socket.gethostname(), port=port)
-        dump(self.inbox.path / "meeting.json", meeting)
+        rendezvous = Rendezvous(launch=launch, ranks_per_node=len(self.devices), host=socket.gethostname(), port=port)
+        save(self.inbox.path / "rendezvous.json", rendezvous, durable=False)
         # Slurm 22.05 does not hand the job's --cpus-per-task down to a step.
         cpus = [f"--cpus-per-task={count}"] if (count := os.environ.get("SLURM_CPUS_PER_TASK")) else []
         srun = ["srun", "--ntasks-per-node=1", *cpus, "--kill-on-bad-exit", "--export=ALL"]
@@ -51,20 +50,20 @@ class SpreadWorker(Worker):
 
 
 def join(inbox: Inbox) -> None:
-    meeting, nodes = load(inbox.path / "meeting.json", Meeting), int(os.environ["SLURM_STEP_NUM_NODES"])
+    rendezvous, nodes = load(inbox.path / "rendezvous.json", Rendezvous), int(os.environ["SLURM_STEP_NUM_NODES"])
     across = {
         "distributed_type": "MULTI_GPU",
         "use_cpu": False,
-        "num_processes": nodes * meeting.ranks,
+        "num_processes": nodes * rendezvous.ranks_per_node,
         "num_machines": nodes,
         "machine_rank": int(os.environ["SLURM_NODEID"]),  # the first node also runs the batch script
-        "main_process_ip": meeting.host,
-        "main_process_port": meeting.port,
+        "main_process_ip": rendezvous.host,
+        "main_process_port": rendezvous.port,
         "same_network": True,
     }
-    command = launch_command(inbox, meeting.ranks, meeting.launch, across)
+    command = launch_command(inbox, rendezvous.ranks_per_node, rendezvous.launch, across)
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # as Worker does
-    os.execvpe(command[0], command, worker_environment(visible_gpus(meeting.ranks), meeting.launch))
+    os.execvpe(command[0], command, worker_environment(visible_gpus(rendezvous.ranks_per_node), rendezvous.launch))
 
 
 if __name__ == "__main__":

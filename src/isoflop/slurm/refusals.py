@@ -14,11 +14,11 @@ GpuRequest = Literal["gres", "gpus-per-node", "none"]
 
 
 @record
-class Terms:
-    """What a cluster has been found to take. Each round hands them to the next."""
+class SiteRules:
+    """What a cluster has been found to accept. Each round hands this on to the next."""
 
     most_tasks: int | None = None
-    """In one submission. Slurm counts each task of an array against a limit on submitted jobs."""
+    """The most tasks in one submission. Slurm counts each task of an array against a limit on submitted jobs."""
     gpu_request: GpuRequest = "gres"
 
 
@@ -49,19 +49,19 @@ def _is_queue_full(said: str) -> bool:
     return bool(re.search(r"(?i)submi\w* ?(job|limit)|job limit|(too many|max\w*) (\w+ ){0,4}jobs", said))
 
 
-def first_terms(launcher: LauncherConfig) -> Terms:
-    return Terms() if launcher.gpu_request == "auto" else Terms(gpu_request=launcher.gpu_request)
+def initial_rules(launcher: LauncherConfig) -> SiteRules:
+    return SiteRules() if launcher.gpu_request == "auto" else SiteRules(gpu_request=launcher.gpu_request)
 
 
-def fewer_tasks(terms: Terms, tasks: int, fewest: int) -> Terms | None:
-    """After the queue had no room for so many `tasks`."""
-    return dataclasses.replace(terms, most_tasks=min(tasks - 1, math.ceil(tasks / 2))) if tasks > fewest else None
+def fewer_tasks(rules: SiteRules, tasks: int, fewest: int) -> SiteRules | None:
+    """Halve the number of `tasks` that the queue had no room for, or return None if there can be no fewer."""
+    return dataclasses.replace(rules, most_tasks=min(tasks - 1, math.ceil(tasks / 2))) if tasks > fewest else None
 
 
-def other_gpu_request(terms: Terms, launcher: LauncherConfig) -> Terms | None:
-    """Where Slurm hands out GPUs, a job that asked for none would train on other people's."""
-    if launcher.gpu_request != "auto" or terms.gpu_request == "none":
+def other_gpu_request(rules: SiteRules, launcher: LauncherConfig) -> SiteRules | None:
+    """Try the next way to ask for GPUs. Asking for none is unsafe where Slurm hands them out to other people."""
+    if launcher.gpu_request != "auto" or rules.gpu_request == "none":
         return None
-    if terms.gpu_request == "gres":
-        return dataclasses.replace(terms, gpu_request="gpus-per-node")
-    return None if commands.hands_out_gpus() else dataclasses.replace(terms, gpu_request="none")
+    if rules.gpu_request == "gres":
+        return dataclasses.replace(rules, gpu_request="gpus-per-node")
+    return None if commands.hands_out_gpus() else dataclasses.replace(rules, gpu_request="none")

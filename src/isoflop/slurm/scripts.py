@@ -63,7 +63,7 @@ def setup_script(submission: Submission, launcher: LauncherConfig) -> str:
 def submit_script(
     submission: Submission, arrays: Sequence[Array], earlier: Sequence[str], launcher: LauncherConfig, limits: Limits
 ) -> str:
-    """`earlier` are the ids of this study's arrays that are already in the queue."""
+    """Make submit.sh. `earlier` are the ids of this study's arrays that are already in the queue."""
     head = ["#!/bin/bash", "# Submits one round, and prints each job's id.", "set -euo pipefail", "", SUBMIT]
     return "\n".join([*head, *_calls(submission, arrays, earlier, launcher, limits)])
 
@@ -71,7 +71,7 @@ def submit_script(
 def _calls(
     submission: Submission, arrays: Sequence[Array], earlier: Sequence[str], launcher: LauncherConfig, limits: Limits
 ) -> Iterator[str]:
-    tokens = max((demand.task.runs[-1].tokens for array in arrays for demand in array.demands), default=0)
+    tokens = max((timed.task.runs[-1].tokens for array in arrays for timed in array.tasks), default=0)
     on_cpu = cpu_options(tokens, launcher, limits)
     prepared = [f"${PREPARE}"] if PREPARE in submission.parts else []
     if prepared:
@@ -81,9 +81,9 @@ def _calls(
         options = train_options(array, launcher, submission.terms.gpu_request)
         if limits.array_size:
             throttle = f"%{launcher.workers}" if launcher.workers else ""
-            options.append(f"--array=0-{len(array.demands) - 1}{throttle}")
+            options.append(f"--array=0-{len(array.tasks) - 1}{throttle}")
         # Slurm throttles each array by itself, so under a throttle they take turns.
-        after = before if launcher.workers else sorted({job for demand in array.demands for job in demand.after})
+        after = before if launcher.workers else sorted({job for timed in array.tasks for job in timed.after})
         yield _call(submission, part, options, prepared, after)
         before.append(f"${part}")
     yield _call(submission, FINISH, on_cpu, after=[*prepared, *before])

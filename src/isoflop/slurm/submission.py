@@ -3,33 +3,30 @@
 A launcher's shell lines and options may hold credentials, so all that holds them stays in the private folder.
 """
 
-import json
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from pydantic import Field
 
-from isoflop.config.fields import from_plain, record, to_plain
+from isoflop.config.fields import record
 from isoflop.errors import UserError
-from isoflop.files import write_atomic
 from isoflop.slurm import commands
-from isoflop.slurm.refusals import Terms
+from isoflop.slurm.refusals import SiteRules
 from isoflop.study.claims import hold
 from isoflop.study.folder import Study
-
-T = TypeVar("T")
+from isoflop.study.storage import load, save
 
 PREPARE, FINISH = "prepare", "finish"
-TURN_SECONDS = 0.1
+LOCK_POLL_SECONDS = 0.1
 
 
 @record
-class Work:
+class TaskRuns:
     """What one array task trains."""
 
     study: str
@@ -43,17 +40,21 @@ class Submission:
     label: Annotated[str, Field(pattern=r"^[\w+-]+$")]
     cache_dir: str
     studies: tuple[str, ...]
-    """Where they were. The jobs are not those of a copy."""
+    """The folders of the studies at submission. A copy of one elsewhere does not own the jobs."""
     plans: tuple[str, ...]
-    parts: dict[str, tuple[Work, ...]]
-    """Each sbatch call, in order. Only the arrays have work."""
+    parts: dict[str, tuple[TaskRuns, ...]]
+    """There is one part for each sbatch call, in order. Only the arrays have tasks."""
     repairs: int = 0
     """How many rounds before this one found the token store damaged."""
-    terms: Terms = field(default_factory=Terms)
+    terms: SiteRules = field(default_factory=SiteRules)
 
     @property
     def folder(self) -> Path:
         return Path(self.cache_dir, "submissions", self.token)
+
+    @property
+    def requests_file(self) -> Path:
+        return self.folder / "requests.json"  # named as in 0.2.0, whose submissions may still be in the queue
 
     def job_name(self, part: str) -> str:
         return f"{self.label}.{self.token}.{part}"
@@ -62,8 +63,21 @@ class Submission:
         name = "run.log" if part in (PREPARE, FINISH) else f"slurm-{self.token}-{part}_{index}.log"
         return Path(self.studies[0], "logs", name)
 
-    def record_files(self) -> list[Path]:
+    def _record_files(self) -> list[Path]:
         return [Path(study, "slurm", f"{self.token}.json") for study in self.studies]
+
+    def save(self) -> None:
+        """Write the records. Do so before any job is submitted, so that none is ever in the queue unrecorded."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700)
+        self.log_file(FINISH).parent.mkdir(exist_ok=True)
+        for file in (self.folder / "submission.json", *self._record_files()):
+            save(file, self)
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        for file in self._record_files():
+            file.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -73,58 +87,28 @@ class Queued:
     part: str
 
     @property
-    def work(self) -> Work | None:
+    def work(self) -> TaskRuns | None:
         tasks = self.submission.parts[self.part]
         return tasks[self.entry.index] if self.entry.index < len(tasks) else None
-
-
-def dump(file: Path, value: Any) -> None:
-    write_atomic(file, json.dumps(to_plain(value)), durable=False)
-
-
-def load(file: Path, cls: type[T]) -> T:
-    try:
-        return from_plain(cls, json.loads(file.read_bytes()))
-    except ValueError:
-        raise UserError(f"{file} is damaged.") from None
 
 
 def task_file(folder: Path, part: str, index: int) -> Path:
     return folder / part / f"{index}.json"
 
 
-def save(submission: Submission) -> None:
-    """Before any job is submitted, so that none is ever in the queue unrecorded."""
-    submission.folder.parent.mkdir(parents=True, exist_ok=True)
-    submission.folder.mkdir(mode=0o700)
-    submission.log_file(FINISH).parent.mkdir(exist_ok=True)
-    for file in (submission.folder / "submission.json", *submission.record_files()):
-        write_atomic(file, json.dumps(to_plain(submission)))
-
-
-def forget(submission: Submission) -> None:
-    shutil.rmtree(submission.folder, ignore_errors=True)
-    for file in submission.record_files():
-        file.unlink(missing_ok=True)
-
-
 def submissions(studies: Iterable[Study]) -> list[Submission]:
     found = {}
     for study in studies:
         for file in study.path.glob("slurm/*.json"):
-            try:
-                submission = load(file, Submission)
-            except FileNotFoundError:
-                continue
-            except UserError as error:
-                raise UserError(f"{error} Cancel its jobs with scancel, then delete it.") from None
-            if str(study.path) in submission.studies:
-                found[submission.token] = submission
+            with suppress(FileNotFoundError):
+                submission = load(file, Submission, "Cancel its jobs with scancel, then delete it.")
+                if str(study.path) in submission.studies:
+                    found[submission.token] = submission
     return list(found.values())
 
 
 def queued(recorded: Sequence[Submission]) -> list[Queued]:
-    """Their jobs that Slurm has yet to end, but for the one that asks."""
+    """List the jobs of these submissions that Slurm has yet to end, but for the job that asks."""
     if not commands.is_installed():
         return []
     named = {submission.job_name(part): (submission, part) for submission in recorded for part in submission.parts}
@@ -136,21 +120,21 @@ def queued(recorded: Sequence[Submission]) -> list[Queued]:
 
 
 @contextmanager
-def turn(studies: Sequence[Study]) -> Iterator[None]:
+def queue_lock(studies: Sequence[Study]) -> Iterator[None]:
     """One command at a time reads the queue and changes it, so that two never submit the same run."""
     with ExitStack() as stack:
         for study in sorted(studies, key=lambda study: study.path):
             while not stack.enter_context(hold(study.claim_file("driver-slurm"))):
-                time.sleep(TURN_SECONDS)
+                time.sleep(LOCK_POLL_SECONDS)
         yield
 
 
 def forget_ended(studies: Sequence[Study], keep: Submission | None = None) -> list[Queued]:
-    """Returns the jobs of the rest. Call it in one's `turn`."""
+    """Delete the submissions whose jobs have all ended, and return the jobs of the rest. Hold `queue_lock` for it."""
     recorded = submissions(studies)
     live = queued(recorded)
     tokens = {job.submission.token for job in live} | ({keep.token} if keep else set())
     for submission in recorded:
         if submission.token not in tokens:
-            forget(submission)
+            submission.delete()
     return live

@@ -16,7 +16,7 @@ class Check:
     """The run's compute over that of the largest run behind the forecast."""
     recorded: str
     loss: float | None
-    """None until the run has finished, and if it diverged."""
+    """The measured loss, or None if the run is unfinished or diverged."""
 
     @property
     def inside(self) -> bool | None:
@@ -24,7 +24,7 @@ class Check:
 
 
 def checks(study: Study, plan: str | None = None) -> list[Check]:
-    """A forecast is part of its round's record, which nothing rewrites."""
+    """Read a study's checks. A forecast is part of its round's record, which nothing rewrites."""
     return [
         Check(run=run, loss=result.loss if (result := study.result(run)) else None, **round_.notes["forecast"])
         for round_ in study.rounds(plan)

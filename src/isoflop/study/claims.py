@@ -27,7 +27,7 @@ class Claim:
     """When the process began, in seconds since boot: a pid is used again."""
     slurm_job: str | None
     path: str
-    """Where the claim was made: one that was copied with its study does not hold there."""
+    """The path at which the claim was made: one that was copied with its study does not hold there."""
     made: float = field(default_factory=time.time)
 
 

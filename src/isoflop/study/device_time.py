@@ -1,6 +1,5 @@
 """The device time that a study has used, across workers and restarts, whether or not it led to a result."""
 
-import json
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -9,10 +8,11 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from isoflop.config.fields import from_plain, record, to_plain
-from isoflop.files import read_if_sound, write_atomic
+from isoflop.config.fields import record
 from isoflop.planning.speed import LAUNCH_SECONDS
 from isoflop.study.claims import BEAT_SECONDS, heartbeat
+from isoflop.study.folder import Study
+from isoflop.study.storage import load_if_sound, save
 from isoflop.study.tasks import Cap
 
 
@@ -30,9 +30,7 @@ def metered(study: Path, devices: int, since: float) -> Iterator[None]:
     file = study / "spent" / f"{uuid.uuid4().hex[:12]}.json"
 
     def write(running: bool) -> None:
-        write_atomic(
-            file, json.dumps(to_plain(_Entry(devices=devices, since=since, until=time.time(), running=running)))
-        )
+        save(file, _Entry(devices=devices, since=since, until=time.time(), running=running))
 
     write(running=True)
     running = True
@@ -51,15 +49,20 @@ def spending(studies: Iterable[Path]) -> tuple[float, int]:
     seconds, devices, now = 0.0, 0, time.time()
     for study in studies:
         for file in study.glob("spent/*.json"):
-            if entry := read_if_sound(file, lambda content: from_plain(_Entry, json.loads(content))):
+            if entry := load_if_sound(file, _Entry):
                 live = entry.running and now - entry.until < 2 * BEAT_SECONDS
                 seconds += entry.devices * ((now if live else entry.until) - entry.since)
                 devices += entry.devices * live
     return seconds, devices
 
 
+def spent_seconds(study: Study | None) -> float:
+    return spending([study.path])[0] if study else 0.0
+
+
 def is_spent(cap: Cap | None) -> bool:
-    """Whether work that has begun has too little left to be worth starting another worker."""
-    return (
-        cap is not None and (spent := spending(map(Path, cap.studies))[0]) > 0 and spent + LAUNCH_SECONDS > cap.seconds
-    )
+    """Whether work that has begun has too little time left to be worth starting another worker."""
+    if cap is None:
+        return False
+    spent, _ = spending(map(Path, cap.studies))
+    return spent > 0 and spent + LAUNCH_SECONDS > cap.seconds

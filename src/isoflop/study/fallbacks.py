@@ -1,15 +1,15 @@
 """The parts of the fast path that failed on a device. All jobs of the command that found them go without."""
 
-import json
 from pathlib import Path
 from typing import Literal
 
-from isoflop.config.fields import from_plain, record, to_plain
-from isoflop.files import digest, publish, read_if_sound, write_atomic
+from isoflop.config.fields import record
+from isoflop.files import digest, publish
 from isoflop.planning.speed import EAGER_SLOWDOWN
+from isoflop.study.storage import load_if_sound, save, to_json
 
 Part = Literal["compile", "cuda_graph"]
-"""Named as the keys of `train` that turn them off."""
+"""Each part is named as the key of `train` that turns it off."""
 
 NAMES = {"compile": "torch.compile", "cuda_graph": "CUDA graphs"}
 COSTS = {
@@ -38,30 +38,26 @@ class Fallback:
         )
 
 
-def _read(file: Path) -> Fallback | None:
-    return read_if_sound(file, lambda content: from_plain(Fallback, json.loads(content)))
-
-
 def save_fallback(study: Path, fallback: Fallback) -> None:
-    """The first cause that is found for a part stands."""
-    file, text = study / "fallbacks" / f"{fallback.part}-{digest(fallback.device)}.json", json.dumps(to_plain(fallback))
-    if not publish(file, text) and _read(file) is None:
-        write_atomic(file, text)
+    """Record a fallback, unless an earlier cause is recorded for the same part and device."""
+    file = study / "fallbacks" / f"{fallback.part}-{digest(fallback.device)}.json"
+    if not publish(file, to_json(fallback)) and load_if_sound(file, Fallback) is None:
+        save(file, fallback)
 
 
 def fallbacks_of(study: Path) -> list[Fallback]:
-    """Without any that is damaged: the self-check finds that one again."""
-    return [fallback for file in sorted(study.glob("fallbacks/*.json")) if (fallback := _read(file))]
+    """Read a study's fallbacks. A damaged one is left out, since the self-check finds it again."""
+    return [fallback for file in sorted(study.glob("fallbacks/*.json")) if (fallback := load_if_sound(file, Fallback))]
 
 
 def note_suspect(file: Path, fallback: Fallback) -> None:
-    """Before a part is tried: if it kills or hangs the worker, the launcher still learns which it was."""
-    write_atomic(file, json.dumps(to_plain(fallback)))
+    """Note the part that is about to be tried, so that the launcher can blame it if the worker dies or hangs."""
+    save(file, fallback)
 
 
 def blame_suspect(study: Path, file: Path) -> bool:
-    """After a worker's death: save the fallback that it noted in `file`, and say whether there was one."""
-    if suspect := _read(file):
+    """Save the fallback that a dead worker noted in `file`, and say whether there was one."""
+    if suspect := load_if_sound(file, Fallback):
         save_fallback(study, suspect)
         file.unlink()
     return suspect is not None

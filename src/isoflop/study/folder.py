@@ -14,33 +14,28 @@ from isoflop.config.fields import from_plain, to_plain
 from isoflop.config.schema import Config
 from isoflop.data.manifest import Manifest
 from isoflop.errors import UserError
-from isoflop.files import publish, read_if_sound, write_atomic, write_csv
+from isoflop.files import publish, write_atomic, write_csv
 from isoflop.planning.runs import Run
+from isoflop.planning.tokens import fresh_tokens
 from isoflop.study import claims, table
 from isoflop.study.records import FORMAT, Failure, Identity, Point, Progress, Result, Round, Status
+from isoflop.study.storage import load, load_if_sound, save, to_json
 
 T = TypeVar("T")
 
 UNSTORED_KEYS = ("dir", "launcher")
-"""A study can be moved, and a launcher's shell lines may hold credentials."""
+"""These stay out of request.json: a study can be moved, and a launcher's shell lines may hold credentials."""
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _dump(value: Any) -> str:
-    return json.dumps(to_plain(value))
-
-
 def _read(path: Path, cls: type[T]) -> T | None:
-    try:
-        return from_plain(cls, json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        return None
-    except ValueError:
-        remedy = "Delete it to train that run again" if path.parent.parent.name == "runs" else "Restore it from a copy"
-        raise UserError(f"{path} is damaged. {remedy}.") from None
+    remedy = "Delete it to train that run again." if path.parent.parent.name == "runs" else "Restore it from a copy."
+    with suppress(FileNotFoundError):
+        return load(path, cls, remedy)
+    return None
 
 
 @dataclass(frozen=True)
@@ -112,7 +107,7 @@ class Study:
         write_atomic(self.path / "request.json", json.dumps({"plan": plan, "config": stored}, indent=1))
 
     def request(self) -> dict[str, Any]:
-        """`plan`, and `config` as plain data; empty before the first command has begun."""
+        """The latest command's request id, under `plan`, and its plain `config`. It is empty before the first."""
         return _read(self.path / "request.json", dict) or {}
 
     def config(self) -> Config:
@@ -134,7 +129,7 @@ class Study:
             if sum(earlier.plan == round_.plan for earlier in rounds) > after:
                 return
             number = 1 + max((int(file.stem) for file in self.path.glob("rounds/[0-9]*.json")), default=0)
-            if len(self.rounds()) == len(rounds) and publish(self.path / f"rounds/{number:05}.json", _dump(round_)):
+            if len(self.rounds()) == len(rounds) and publish(self.path / f"rounds/{number:05}.json", to_json(round_)):
                 return
 
     def runs(self) -> list[Run]:
@@ -161,13 +156,13 @@ class Study:
         return self.run_dir(run) / "model.safetensors"
 
     def finish(self, run: Run, result: Result, curve: Sequence[Point], weights: bytes | None = None) -> None:
-        """The result goes last, so a run that has one has the rest."""
+        """Record a finished run. The result goes last, so a run that has one has the rest."""
         if self.is_finished(run):
             return
         if weights is not None:
             write_atomic(self.weights_file(run), weights)
-        write_atomic(self.run_dir(run) / "curve.json", _dump(Progress(run=run.id, step=run.steps, curve=tuple(curve))))
-        publish(self.run_dir(run) / "result.json", _dump(result))
+        save(self.run_dir(run) / "curve.json", Progress(run=run.id, step=run.steps, curve=tuple(curve)))
+        publish(self.run_dir(run) / "result.json", to_json(result))
 
     def curve(self, run: Run) -> tuple[Point, ...]:
         """The run's curve from step 0, trunk included, as far as it has got. A resume repeats no step in it."""
@@ -187,12 +182,12 @@ class Study:
         return self.path / "claims" / f"{job}.json"
 
     def live_claims(self) -> dict[str, claims.Claim]:
-        """By job; a command that is driving the study has one under a name that starts with `driver`."""
+        """The claims of live processes, by job. A command that runs the study has one named `driver-...`."""
         held = {file.stem: claims.holder(file) for file in self.path.glob("claims/*.json")}
         return {name: claim for name, claim in held.items() if claim}
 
     def drop_silent_claim(self, job: str, seconds: float) -> None:
-        """Of a worker that is alive but has shown no progress for so long."""
+        """Remove the claim of a worker that is alive but has shown no progress for `seconds`."""
         files = self.claim_file(job), self.job_dir(job) / "progress.json"
         with suppress(FileNotFoundError, ValueError):
             since = json.loads(files[0].read_bytes())["made"]
@@ -200,30 +195,25 @@ class Study:
                 files[0].unlink()
 
     def save_progress(self, job: str, progress: Progress) -> None:
-        write_atomic(self.job_dir(job) / "progress.json", _dump(progress), durable=False)
+        save(self.job_dir(job) / "progress.json", progress, durable=False)
 
     def progress(self, job: str) -> Progress | None:
-        try:
-            return _read(self.job_dir(job) / "progress.json", Progress)
-        except (UserError, OSError):  # it is only for show, and a power cut can leave it cut short
-            return None
+        # It is only for show, and a power cut can leave it cut short.
+        return load_if_sound(self.job_dir(job) / "progress.json", Progress)
 
     def save_failure(self, job: str, failure: Failure) -> None:
-        write_atomic(self.path / "failures" / f"{job}.json", _dump(failure))
+        save(self.path / "failures" / f"{job}.json", failure)
 
-    def forget_setbacks(self) -> None:
-        """A new command tries every job afresh: what made one fail, fall back or run out of memory may be gone."""
+    def reset_failures(self) -> None:
+        """Forget failures, fallbacks and memory limits. Their cause may be gone, so a new command tries again."""
         for pattern in ("failures/*.json", "fallbacks/*.json", "jobs/*/suspect.json", "jobs/*/micro-batch-*"):
             for file in self.path.glob(pattern):
                 file.unlink(missing_ok=True)
 
     def failures(self) -> dict[str, Failure]:
-        """A job whose record is damaged counts as one that has yet to be tried."""
-        failures = {
-            file.stem: read_if_sound(file, lambda content: from_plain(Failure, json.loads(content)))
-            for file in self.path.glob("failures/*.json")
-        }
-        return {job: failure for job, failure in failures.items() if failure}
+        """The failures by job. A job whose record is damaged counts as one that has yet to be tried."""
+        files = self.path.glob("failures/*.json")
+        return {file.stem: failure for file in files if (failure := load_if_sound(file, Failure))}
 
     # Views
 
@@ -247,7 +237,7 @@ class Study:
         write_csv(self.path / "runs.csv", table.columns(self.manifest), self.rows())
 
     def provenance(self) -> dict[str, Any]:
-        """What a law fitted to this study holds for."""
+        """The data, model and recipe that a law fitted to this study holds for, and the results of its checks."""
         manifest = self.manifest
         return {
             "name": self.identity.name,
@@ -259,7 +249,7 @@ class Study:
                 "tokenizer_id": manifest.tokenizer_id,
                 "vocab_size": manifest.vocab_size,
                 "bytes_per_token": manifest.bytes_per_token,
-                "corpus_tokens": table.fresh_tokens(manifest),
+                "corpus_tokens": fresh_tokens(manifest),
                 "held_out": {name: held.id for name, held in manifest.held_out.items()},
                 "config": self.request().get("config", {}).get("data"),
             },

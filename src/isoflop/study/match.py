@@ -15,7 +15,7 @@ from isoflop.study.folder import Study
 
 SHOWN = 6
 OWN_NAMES = {"tokenizers", "logs", "lost+found"}
-"""What may be in a folder before its study.json is."""
+"""These names may be in a folder before its study.json is."""
 
 
 def differences(key: str, stored: Any, asked: Any) -> Iterator[str]:

@@ -20,7 +20,7 @@ PHASES: tuple[Phase, ...] = ("setup", "compile", "train", "eval", "checkpoint")
 
 @record
 class Identity:
-    """study.json: what all of a study's runs have in common. Written once."""
+    """The contents of study.json, which is written once: what all of a study's runs have in common."""
 
     format: int
     name: str
@@ -36,13 +36,13 @@ class Round:
     """Runs that were decided together, and why. Recorded before any of them starts."""
 
     plan: str
-    """Names the request that the round serves. Unfinished runs of a request that was since changed are dropped."""
+    """The id of the request that the round serves. Unfinished runs of a request that was since changed are dropped."""
     reasons: tuple[str, ...]
     runs: tuple[Run, ...]
     expected: tuple[Run, ...] = ()
-    """What later rounds are likely to train. It only goes into the time left."""
+    """The runs that later rounds are likely to train, for estimating the time left."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """What the planner needs to decide later rounds in the same way after a restart."""
+    """Whatever the strategy needs to decide later rounds in the same way after a restart."""
 
 
 @record
@@ -57,7 +57,7 @@ class Point:
     tokens_per_second: float | None = None
     mfu: float | None = None
     validation_loss: float | None = None
-    """On a fixed part of the first held-out set; at a run's last step, on all of it."""
+    """The loss on a fixed part of the first held-out set or, at a run's last step, on all of it."""
     balance_loss: float | None = None
     expert_load: float | None = None
     """The busiest expert's share of tokens over an even share, in the least even layer."""
@@ -70,13 +70,13 @@ class Execution:
     device: str
     devices: int = 1
     peak_flops: float
-    """Of one device."""
+    """The peak FLOP/s of one device."""
     peak_measured: bool = True
     """True where the peak is a timed matrix product, not the maker's figure."""
     compiled: bool = False
     cuda_graph: bool = False
     fallbacks: tuple[Fallback, ...] = ()
-    """What had failed on this device, and was left out of the step."""
+    """The parts of the fast path that had failed on this device, and were left out of the step."""
     micro_batch: int = 1
     peak_memory_bytes: int = 0
     versions: dict[str, str] = field(default_factory=dict)
@@ -86,12 +86,12 @@ class Execution:
 class Result:
     status: Literal["done", "diverged"]
     reason: str | None = None
-    """Why it counts as diverged."""
+    """Why the run counts as diverged."""
     losses: dict[str, float] = field(default_factory=dict)
     """Nats per token on each held-out set."""
     bits_per_byte: dict[str, float] = field(default_factory=dict)
     tokens_per_second: float | None = None
-    """In steady state, over all its steps: without start-up, compilation, evaluation and checkpoints."""
+    """The steady-state speed over all steps, without start-up, compilation, evaluation and checkpoints."""
     mfu: float | None = None
     own_steps: int
     """The steps taken for this run and not for a shorter one before it."""
@@ -110,7 +110,7 @@ class Progress:
     """A job in training, rewritten every few seconds."""
 
     run: str
-    """The run that it is heading for."""
+    """The id of the run that the job is training towards."""
     step: int
     curve: tuple[Point, ...]
 

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from isoflop.data.manifest import Manifest, Survey
+from isoflop.data.manifest import Manifest
 from isoflop.data.tokenizer import OWN_KINDS, Encoder
 from isoflop.planning.runs import Run
 from isoflop.study.records import PHASES, Result, Status
@@ -23,12 +23,6 @@ def columns(manifest: Manifest) -> list[str]:
     return [*COLUMNS, *(f"{measure}_{name}" for name in sets for measure in ("loss", "bits_per_byte"))]
 
 
-def fresh_tokens(data: Manifest | Survey) -> int | None:
-    """How many distinct tokens the mix gives before its first source runs out, where that is known."""
-    limits = [int(source.tokens / source.weight) for source in data.sources if source.tokens is not None]
-    return min(limits, default=None)
-
-
 def unique_tokens(manifest: Manifest, run: Run) -> int:
     drawn = min(run.tokens, run.unique_tokens or run.tokens)
     repeated = sum(max(0.0, drawn * source.weight - source.tokens) for source in manifest.sources if source.tokens)
@@ -36,7 +30,7 @@ def unique_tokens(manifest: Manifest, run: Run) -> int:
 
 
 def with_lossless(manifest: Manifest, tokenizer_file: Path) -> Manifest:
-    """Where the manifest does not say whether its tokenizer loses text, a probe does."""
+    """Fill in whether the tokenizer loses text, by a probe, where the manifest does not say."""
     if manifest.lossless is not None or manifest.tokenizer in OWN_KINDS or not tokenizer_file.exists():
         return manifest
     encoder = Encoder(manifest.tokenizer, tokenizer_file.read_text(encoding="utf-8"), manifest.end_token)

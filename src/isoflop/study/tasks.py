@@ -1,21 +1,22 @@
 """What passes between a launcher and a worker: frozen JSON files in a folder of their own, the inbox."""
 
 import errno
-import json
 import signal
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from isoflop.config.fields import from_plain, record, to_plain
+from isoflop.config.fields import record
 from isoflop.config.schema import TrainConfig
-from isoflop.files import write_atomic
 from isoflop.planning.runs import Run
 from isoflop.planning.speed import Rates
+from isoflop.study.storage import load, save
+
+T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 GRACE_SECONDS = 120.0
-"""How long a worker that is to end has for its checkpoint."""
+"""A worker that is told to end has this long for its checkpoint."""
 
 
 @record
@@ -28,12 +29,11 @@ class Cap:
 
 @record
 class Task:
-    """Missing runs of one job."""
+    """The missing runs of one job, shortest first, as a worker gets them."""
 
     study: str
     cache_dir: str
     runs: tuple[Run, ...]
-    """Shortest first."""
     train: TrainConfig
     cap: Cap | None = None
     later: tuple[Run, ...] = ()
@@ -51,21 +51,21 @@ class Task:
 
     @property
     def suspect_file(self) -> Path:
-        """Exists while the self-check tries a part of the fast path."""
+        """This file exists while the self-check tries a part of the fast path."""
         return self.folder / "suspect.json"
 
 
-Ending = Literal["done", "claimed", "stopped", "capped", "disk_full", "damaged", "refused", "failed"]
-"""`claimed`: another live worker has the job. `damaged`: its tokens are. `refused`: the device cannot do what is asked.
-`failed`: another try would end the same way."""
+ExitReason = Literal["done", "claimed", "stopped", "capped", "disk_full", "damaged", "refused", "failed"]
+"""Why training ended. `claimed`: another live worker has the job. `capped`: the hours are used up. `damaged`: the token
+store is corrupt. `refused`: the device cannot do what is asked. `failed`: another try would end the same way."""
 
 
 @record
 class Outcome:
-    ending: Ending
+    ending: ExitReason
     message: str = ""
     rates: Rates | None = None
-    """What a probe measured."""
+    """The rates that a probe measured."""
 
 
 def is_disk_full(error: OSError) -> bool:
@@ -74,7 +74,7 @@ def is_disk_full(error: OSError) -> bool:
 
 @dataclass(frozen=True)
 class Inbox:
-    """Files, because `accelerate launch` passes on neither signals nor exit codes."""
+    """The folder through which a worker is reached, because `accelerate launch` passes on no signals or exit codes."""
 
     path: Path
 
@@ -85,27 +85,25 @@ class Inbox:
 
     @property
     def alive_file(self) -> Path:
-        """Touched whenever the worker gets somewhere."""
+        """The worker touches this file whenever it makes progress."""
         return self.path / "alive"
 
     def send(self, task: Task) -> None:
         self.alive_file.touch()
-        write_atomic(self.path / "task.json", json.dumps(to_plain(task)), durable=False)
+        save(self.path / "task.json", task, durable=False)
 
     def answer(self, outcome: Outcome) -> None:
-        write_atomic(self.path / "outcome.json", json.dumps(to_plain(outcome)), durable=False)
+        save(self.path / "outcome.json", outcome, durable=False)
 
     def take_task(self) -> Task | None:
-        plain = self._take("task.json")
-        return from_plain(Task, plain) if plain else None
+        return self._take("task.json", Task)
 
     def take_outcome(self) -> Outcome | None:
-        plain = self._take("outcome.json")
-        return from_plain(Outcome, plain) if plain else None
+        return self._take("outcome.json", Outcome)
 
-    def _take(self, name: str) -> object:
+    def _take(self, name: str, cls: type[T]) -> T | None:
         if not (file := self.path / name).exists():
             return None
-        plain = json.loads(file.read_bytes())
+        message = load(file, cls)
         file.unlink()
-        return plain
+        return message

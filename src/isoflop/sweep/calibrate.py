@@ -11,34 +11,35 @@ from isoflop.data.manifest import Survey, survey
 from isoflop.launch.devices import local_devices
 from isoflop.launch.pool import local_pool
 from isoflop.planning.grid import grid
-from isoflop.planning.rates import known_rates, remember
+from isoflop.planning.hours import hours_to_fill
+from isoflop.planning.rates import cache_rates, known_rates
 from isoflop.planning.runs import Run, by_job
 from isoflop.planning.speed import Rates
-from isoflop.search.budgets import hours_to_fill, scaled_budgets, starting_budgets
-from isoflop.search.request import Request, configs_of, for_this_device
+from isoflop.search.budgets import scaled_budgets, unscaled_budgets
+from isoflop.search.request import Overrides, configs_of, with_sweep
 from isoflop.study.fallbacks import Fallback, fallbacks_of
 from isoflop.study.tasks import Task
 
 PROBES = {"cuda": 3, "cpu": 6}
-"""A GPU compiles for each size, though a study that follows finds that work in the cache."""
+"""This many sizes are timed. A GPU compiles for each, though a study that follows finds that work in the cache."""
 TOP_SHARE = 0.15
-"""About how much of a study's hours one run at its top budget takes."""
+"""One run at a study's top budget takes about this share of its hours."""
 
 
-def calibrate(request: Request = (), *, config_dir: str | Path | None = None) -> Rates:
+def calibrate(overrides: Overrides = (), *, config_dir: str | Path | None = None) -> Rates:
     """Time the device, and cache the rates for `plan` and for `sweep.hours`."""
-    (config,) = configs_of(request, config_dir)
+    (config,) = configs_of(overrides, config_dir)
     data = survey(config.data, Path(config.cache_dir))
     time_device(config, data)
-    rates = known_rates(for_this_device(config), data.vocab_size)
+    rates = known_rates(with_sweep(config, gpu=None), data.vocab_size)
     assert rates
     return rates
 
 
 def time_device(config: Config, data: Survey) -> list[Fallback]:
-    """Cache the rates of the path that will train. Says what failed the self-check, and returns that."""
+    """Cache the rates of the path that will train. Print and return what failed the self-check."""
     devices, hours = local_devices(config), hours_to_fill(config)
-    budgets = next(scaled_budgets(config, data)) if hours else starting_budgets(config, data)
+    budgets = next(scaled_budgets(config, data)) if hours else unscaled_budgets(config, data)
     print(f"Timing this machine's {'GPU' if config.train.device == 'cuda' else 'CPU'}.", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         with local_pool(config, devices, Path(scratch), print) as pool:
@@ -62,12 +63,12 @@ def time_device(config: Config, data: Survey) -> list[Fallback]:
     # Only a worker's first task follows its launch.
     launch_seconds = max(rates.launch_seconds or 0 for rates in measured)
     launched = (dataclasses.replace(rates, launch_seconds=launch_seconds) for rates in measured)
-    remember(config, data.vocab_size, launched, here=True, slowed=bool(fallbacks))
+    cache_rates(config, data.vocab_size, launched, here=True, slowed=bool(fallbacks))
     return fallbacks
 
 
 def _jobs(config: Config, data: Survey, budgets: Sequence[float]) -> list[list[Run]]:
-    """One for each size of the grid, smallest first."""
-    one_seed = dataclasses.replace(config.sweep, seeds=(0,), unique_tokens=(), budgets=tuple(budgets))
-    jobs = by_job(grid(dataclasses.replace(config, sweep=one_seed), data.id, data.vocab_size)).values()
+    """Make one job for each size of the grid, smallest first."""
+    one_seed = with_sweep(config, seeds=(0,), unique_tokens=(), budgets=tuple(budgets))
+    jobs = by_job(grid(one_seed, data.id, data.vocab_size)).values()
     return sorted({job[0].shape: job for job in jobs}.values(), key=lambda job: job[0].params)

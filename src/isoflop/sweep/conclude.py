@@ -1,27 +1,29 @@
 """The end of a command: bring a study's views up to date, and say what it found."""
 
+import os
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from isoflop.counts import format_flops
+from isoflop.display import Displayed
 from isoflop.errors import UserError
-from isoflop.fitting.refit import refit
-from isoflop.fitting.summary import summary
-from isoflop.planning.rates import rates_of, remember
+from isoflop.planning.rates import cache_rates
 from isoflop.reporting.report import report
-from isoflop.reporting.status import Status, summarise
-from isoflop.reporting.terminal import headline
-from isoflop.search import check
-from isoflop.search import recipe as tune_recipe
-from isoflop.search.request import Course
+from isoflop.reporting.status import Status, headline, summarise
+from isoflop.search.base import Findings, Search
 from isoflop.study.folder import Study
-from isoflop.study.tasks import Ending, is_disk_full
+from isoflop.study.rates import measured_rates
+from isoflop.study.tasks import ExitReason, is_disk_full
 
-ENDINGS: dict[Ending, str] = {
+if TYPE_CHECKING:
+    import pandas as pd
+
+HOW_TO_GO_ON: dict[ExitReason, str] = {
     "stopped": "Stopped. Type the same command to go on from the checkpoints.",
     "capped": "The study has used the hours that it was allowed. To go on, raise sweep.max_hours.",
     "disk_full": "The disk is full. Nothing finished is lost: make room, then type the same command.",
@@ -29,98 +31,89 @@ ENDINGS: dict[Ending, str] = {
 EXIT_FAILED, EXIT_STOPPED = 1, 3
 
 
-@dataclass(frozen=True)
-class Conclusion:
+@dataclass(frozen=True, repr=False)
+class SweepResult(Displayed):
+    """How `run`, `tune` or `check` left one study."""
+
     path: Path
-    ending: Ending
+    exit_reason: ExitReason
     status: Status
     fit: dict[str, Any] | None
-    """What fit.json holds, if the runs could be fitted."""
+    """The contents of fit.json, if the runs could be fitted."""
     text: str
+    """Everything that the command printed at its end."""
     recipe: Path | None = None
-    """The file that a search wrote."""
-    fruitless: bool = False
-    """A search ended without one, every run diverged, or the results could not be written."""
+    """The recipe file that `tune` wrote."""
+    failed: bool = False
+    """Whether `tune` ended without a recipe, every run diverged, or the results could not be written."""
 
     @property
     def exit_code(self) -> int:
-        if self.ending in ("stopped", "disk_full"):
+        if self.exit_reason in ("stopped", "disk_full"):
             return EXIT_STOPPED
-        return EXIT_FAILED if self.status.failed or self.fruitless else 0
+        return EXIT_FAILED if self.status.failed or self.failed else 0
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each run, as in runs.csv."""
+        import pandas as pd
+
+        return pd.DataFrame(Study.open(self.path).rows())
+
+    def _headline(self) -> str:
+        return " ".join(filter(None, [headline(self.status), HOW_TO_GO_ON.get(self.exit_reason)]))
+
+    def _warnings(self) -> Iterable[object]:
+        return self.status._warnings()
 
 
-def conclude(course: Course, ending: Ending) -> Conclusion:
-    study, outputs = course.study, _Outputs()
+def conclude(search: Search, reason: ExitReason) -> SweepResult:
+    study, found, problem, failed = search.study, Findings(""), "", False
     try:
-        if ending != "disk_full":
-            _write_outputs(course, ending, outputs)
+        if reason != "disk_full":
+            study.write_table()
+            if search.isoflop_runs:
+                _cache_rates(search)
+        if reason in ("done", "capped"):
+            found = search.findings()
+            if search.isoflop_runs:
+                problem = _report(study)
     except (OSError, UserError) as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if not isinstance(cause, OSError):
             raise
+        failed = True
         if is_disk_full(cause):
-            ending = "disk_full"
+            reason = "disk_full"
         else:
-            outputs.parts.append(str(error))
-        outputs.failed = True
-    parts, now = outputs.parts, summarise(study, study.states())
-    results = [study.result(run) for round_ in study.rounds(course.goal.plan) for run in round_.runs]
-    if {result.status for result in results if result} == {"diverged"}:
-        outputs.failed = True
-        if course.goal.kind == "sweep":
-            parts.append(
-                "Every run diverged. Lower recipe.lr, or find it with `isoflop tune`, in a new dir. "
-                "If their training losses did fall, the held-out text is too unlike the corpus."
-            )
-    parts += map(str, now.failed)
-    if now.failed:
+            problem = str(error)
+    status = summarise(study, study.states())
+    results = [study.result(run) for round_ in search.rounds() for run in round_.runs]
+    diverged = {result.status for result in results if result} == {"diverged"}
+    parts = [found.text, problem, search.if_all_diverged if diverged else "", *map(str, status.failed)]
+    if status.failed:
         parts.append("Type the same command to try the failed runs again.")
-    parts.append("\n".join([headline(now), *filter(None, [ENDINGS.get(ending)]), *_files(study, outputs.fit)]))
-    fruitless = outputs.failed or (course.goal.kind == "tune" and not outputs.recipe)
-    return Conclusion(study.path, ending, now, outputs.fit, "\n\n".join(parts), outputs.recipe, fruitless)
+    parts.append("\n".join([headline(status), *filter(None, [HOW_TO_GO_ON.get(reason)]), *_files(study, found.fit)]))
+    text = "\n\n".join(filter(None, parts))
+    return SweepResult(study.path, reason, status, found.fit, text, found.recipe, failed or diverged or found.failed)
 
 
-@dataclass
-class _Outputs:
-    """What has been written, and is to be said, so far."""
-
-    parts: list[str] = field(default_factory=list)
-    fit: dict[str, Any] | None = None
-    recipe: Path | None = None
-    failed: bool = False
+def _cache_rates(search: Search) -> None:
+    config, study = search.config, search.study
+    slowed = any(result.execution.fallbacks for *_, result in study.states() if result)
+    cache_rates(
+        config, study.manifest.vocab_size, measured_rates(config, study), config.launcher.name == "local", slowed
+    )
 
 
-def _write_outputs(course: Course, ending: Ending, outputs: _Outputs) -> None:
-    study, config, kind = course.study, course.config, course.goal.kind
-    study.write_table()
-    if kind != "tune":  # rates are kept for one batch rule, and a search tries many batches
-        slowed = any(result.execution.fallbacks for *_, result in study.states() if result)
-        remember(config, study.manifest.vocab_size, rates_of(config, study), config.launcher.name == "local", slowed)
-    if ending not in ("done", "capped"):
-        return
-    if kind == "tune":
-        outputs.recipe, text = tune_recipe.verdict(course)
-        outputs.parts.append(text)
-        return
-    if kind == "check":
-        outputs.parts.append(check.verdict(course))
-    else:
-        with _optional("fit", outputs):
-            outputs.fit = refit(study.path)
-            outputs.parts.append(summary(outputs.fit))
-    with _optional("report", outputs):
-        report(study.path)
-
-
-@contextmanager
-def _optional(what: str, outputs: _Outputs) -> Iterator[None]:
-    """Runs that cannot support it are no failure. A disk that cannot take it is one."""
+def _report(study: Study) -> str:
+    """Write the report, or say why the runs cannot support one."""
     try:
-        yield
+        report(study.path)
     except UserError as error:
         if isinstance(error.__cause__, OSError):
             raise
-        outputs.parts.append(f"No {what}: {error}")
+        return f"No report: {error}"
+    return ""
 
 
 def _files(study: Study, fit: dict[str, Any] | None) -> Iterator[str]:
@@ -132,3 +125,22 @@ def _files(study: Study, fit: dict[str, Any] | None) -> Iterator[str]:
     if fit and fit["forecast"]:
         flops = study.config().sweep.target or float(f"{fit['forecast']['optima'][1]['flops']:.0e}")
         yield f"Next: isoflop advise {shlex.quote(str(folder))} --flops {format_flops(flops)}"
+
+
+def closing_text(results: Sequence[SweepResult]) -> str:
+    texts = [result.text for result in results]
+    if len(results) > 1 and not any(each.recipe or each.failed or each.exit_code == EXIT_STOPPED for each in results):
+        texts.append(f"Compare them: isoflop compare {shlex.join(str(each.path) for each in results[:2])}")
+    return "\n\n".join(texts)
+
+
+def exit_code(results: Sequence[SweepResult]) -> int:
+    return max((result.exit_code for result in results), default=0)
+
+
+def run_on_finish(searches: Sequence[Search], code: int) -> None:
+    if command := searches[0].config.launcher.on_finish:
+        folder = os.path.commonpath([search.study.path for search in searches])
+        environment = os.environ | {"ISOFLOP_STUDY": folder, "ISOFLOP_EXIT_CODE": str(code)}
+        if failed := subprocess.run(command, shell=True, env=environment, stdin=subprocess.DEVNULL).returncode:
+            print(f"launcher.on_finish exited with code {failed}.", file=sys.stderr)

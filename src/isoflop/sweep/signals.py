@@ -22,10 +22,10 @@ def _handling(handlers: Mapping[signal.Signals, Callable[..., Any]]) -> Iterator
 
 
 def outliving_terminal(study: Path) -> AbstractContextManager[None]:
-    """A dropped connection stops nothing: the output goes on in the study's log."""
+    """Survive a dropped connection, and go on with the output in the study's log."""
     return _handling({signal.SIGHUP: lambda *_: move_output_to_log(study)})
 
 
 def interruptible() -> AbstractContextManager[None]:
-    """SIGTERM acts as Ctrl-C does. So does SIGINT, which a shell's background jobs start out ignoring."""
+    """Make SIGTERM act as Ctrl-C does, and SIGINT too, which a shell's background jobs start out ignoring."""
     return _handling(dict.fromkeys((signal.SIGTERM, signal.SIGINT), signal.default_int_handler))

@@ -13,7 +13,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 from isoflop.study.claims import BEAT_SECONDS, holder
 from isoflop.study.device_time import spending
-from isoflop.study.tasks import GRACE_SECONDS, STOP_SIGNALS, Cap, Ending, Inbox
+from isoflop.study.tasks import GRACE_SECONDS, STOP_SIGNALS, Cap, ExitReason, Inbox
 
 T = TypeVar("T")
 
@@ -21,8 +21,8 @@ T = TypeVar("T")
 class Stopped(Exception):
     """Training ended early, with its checkpoint whole."""
 
-    def __init__(self, ending: Ending) -> None:
-        self.ending: Ending = ending
+    def __init__(self, ending: ExitReason) -> None:
+        self.ending: ExitReason = ending
 
 
 def from_first_rank(value: T) -> T:
@@ -52,15 +52,15 @@ class Control:
     def _note_signal(self, *_: Any) -> None:
         self._signalled = True
 
-    def ending(self, stop_file: Path | None = None, cap: Cap | None = None) -> Ending | None:
+    def ending(self, stop_file: Path | None = None, cap: Cap | None = None) -> ExitReason | None:
         """Why to stop now, if there is a reason. Every rank must call it, and all get the same answer."""
-        mine: Ending | None = "stopped" if self._signalled else None
+        mine: ExitReason | None = "stopped" if self._signalled else None
         if self._first:
             if holder(self._inbox.driver_file) is None or (stop_file and stop_file.exists()):
                 mine = "stopped"
             elif cap and self._capped(cap):
                 mine = "capped"
-        endings: list[Ending | None] = gather_object([mine])
+        endings: list[ExitReason | None] = gather_object([mine])
         return next(filter(None, endings), None)
 
     def _capped(self, cap: Cap) -> bool:

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from isoflop.config.schema import TrainConfig
 from isoflop.errors import UserError
 from isoflop.laws.gpus import gpu_matching
-from isoflop.planning.footprint import CPU_MEMORY_BYTES, even_pieces, micro_batch_limit
+from isoflop.planning.footprint import CPU_MEMORY_BYTES, choose_micro_batch
 from isoflop.planning.runs import Run
 from isoflop.planning.speed import repays_compiling
 from isoflop.training.step import StepPath, rank_share
@@ -64,7 +64,6 @@ def choose_path(
     device = describe(accelerator.device, run.hyper.precision)
     share = rank_share(sequences, accelerator.process_index, ranks)
     mine = share.stop - share.start
-    most = min(mine, limit or mine, train.micro_batch or micro_batch_limit(run, device.memory_bytes))
     on_gpu = accelerator.device.type == "cuda"
     # Elsewhere a grouped product loops over experts on the host, which neither compiles nor can be captured.
     traceable = not run.shape.experts or (
@@ -72,7 +71,7 @@ def choose_path(
     )
     wanted = on_gpu and repays_compiling(runs, device.peak_flops * ranks) if train.compile == "auto" else train.compile
     return StepPath(
-        micro_batch=even_pieces(mine, most),
+        micro_batch=choose_micro_batch(run, mine, train, device.memory_bytes, limit),
         compiled=traceable and wanted,
         cuda_graph=traceable and on_gpu and ranks == 1 and train.cuda_graph,
     )

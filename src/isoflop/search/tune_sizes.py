@@ -1,0 +1,132 @@
+"""The sizes that `tune` trains, and how a cell of the rate and batch grid becomes their runs."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from isoflop.config.recipe import Rule
+from isoflop.config.schema import Config
+from isoflop.counts import format_count
+from isoflop.errors import UserError
+from isoflop.planning.grid import grid_shapes
+from isoflop.planning.hyper import apply_rule, resolve
+from isoflop.planning.ladder import family, nearest_shape, shape_of
+from isoflop.planning.runs import MIN_STEPS, Run, make_run
+from isoflop.planning.shapes import Shape
+from isoflop.search.lr_batch import RATES, Cell, CellSearch
+from isoflop.study.folder import Study
+from isoflop.study.records import Round
+
+SPREAD = (2.2, 5.0)
+"""The default sizes after the first are these multiples of it. A run's cost grows with the square."""
+PUBLISHED = {"lr": -1 / 3, "batch_size": 0.7}
+"""A rule with no exponent of N starts from these: those of OLMo-core's ladder and of Porian et al."""
+
+
+@dataclass(frozen=True, eq=False)
+class TunedSize:
+    """One size of a search, which turns cells into runs. A cell's batch is in doublings of `unit`."""
+
+    config: Config
+    shape: Shape
+
+    @property
+    def tokens(self) -> float:
+        return self.config.tune.tokens_per_param * self.shape.params
+
+    @property
+    def budget(self) -> float:
+        return 6 * self.shape.params * self.tokens
+
+    @property
+    def unit(self) -> int:
+        if self.config.tune.batch:
+            return self.shape.seq_len
+        return resolve(self.config.recipe, self.shape, self.budget)[0].batch_size
+
+    @property
+    def batches(self) -> range:
+        count = int(self.tokens / (MIN_STEPS * self.unit)).bit_length()
+        return range(count if self.config.tune.batch else min(count, 1))
+
+    def value(self, rule: Rule) -> float:
+        return apply_rule(rule, self.shape, self.budget)
+
+    def nearest(self, lr: float, batch_size: float) -> Cell:
+        def within(value: float, allowed: range) -> int:
+            return min(max(round(math.log2(value)), allowed[0]), allowed[-1])
+
+        return Cell(within(lr, RATES), within(batch_size / self.unit, self.batches))
+
+    @property
+    def start(self) -> Cell:
+        return self.nearest(self.value(self.config.recipe.lr), self.value(self.config.recipe.batch_size))
+
+    def runs(self, data_id: str, cells: Sequence[Cell]) -> list[Run]:
+        recipes = (
+            dataclasses.replace(
+                self.config.recipe, lr=Rule(scale=2.0**cell.lr), batch_size=Rule(scale=self.unit << cell.batch)
+            )
+            for cell in cells
+        )
+        return [
+            make_run(data_id, recipe, self.shape, self.budget, seed, role="tune")
+            for recipe in recipes
+            for seed in dict.fromkeys(self.config.tune.seeds)
+        ]
+
+    def search(self, study: Study, rounds: Sequence[Round]) -> CellSearch:
+        """Gather this size's mean loss in each cell. Every run of `rounds` must have finished."""
+        losses: dict[Cell, list[float]] = {}
+        for run in (run for round_ in rounds for run in round_.runs if run.shape == self.shape):
+            result = study.result(run)
+            cell = self.nearest(run.hyper.lr, run.hyper.batch_size)
+            losses.setdefault(cell, []).append((result and result.loss) or math.inf)
+        means = {cell: statistics.fmean(each) for cell, each in losses.items()}
+        return CellSearch(means, self.batches, self.config.tune.halving_gain)
+
+
+def by_size(config: Config, key: str, size: TunedSize) -> Rule:
+    """The recipe's rule `key` in terms of N and width alone, equal to it at `size`: what the search starts from."""
+    rule: Rule = getattr(config.recipe, key)
+    if (rule.params or rule.width) and not (rule.tokens or rule.flops):
+        return rule
+    # At a fixed number of tokens a parameter, D grows as N does and C as its square.
+    exponent = rule.params + rule.tokens + 2 * rule.flops if rule.tokens or rule.flops else PUBLISHED[key]
+    scale = size.value(rule) / size.shape.width**rule.width
+    return Rule(scale=scale, at_params=size.shape.params, params=exponent, width=rule.width)
+
+
+def tuned_sizes(config: Config, vocab_size: int, earlier: Sequence[Round] = ()) -> list[TunedSize]:
+    """Choose the sizes, smallest first. The first round's stand, whatever budgets a later timing gives the sweep."""
+    if earlier:
+        return [TunedSize(config, shape_of(config.model, vocab_size, *shape)) for shape in earlier[0].notes["sizes"]]
+    shapes = _listed(config, vocab_size) if config.tune.sizes else _small_end(config, vocab_size)
+    chosen = [TunedSize(config, shape) for shape in shapes]
+    if short := next((size for size in chosen if not size.batches), None):
+        raise UserError(
+            f"At {format_count(short.shape.params)} parameters, {format_count(short.tokens)} tokens make under "
+            f"{MIN_STEPS} steps of {short.unit:,} tokens. Raise tune.tokens_per_param or tune.sizes."
+        )
+    return chosen
+
+
+def _listed(config: Config, vocab_size: int) -> list[Shape]:
+    shapes = {size: nearest_shape(config.model, vocab_size, size) for size in sorted(config.tune.sizes)}
+    for size, shape in shapes.items():
+        if not 0.5 <= shape.params / size <= 2:
+            raise UserError(
+                f"tune.sizes asks for {size:,.0f} parameters, but the nearest shape in the family has "
+                f"{shape.params:,}. Give parameter counts, such as [5M,10M,25M], or choose another scale."
+            )
+    return list(dict.fromkeys(shapes.values()))
+
+
+def _small_end(config: Config, vocab_size: int) -> list[Shape]:
+    shapes = [grid_shapes(config, vocab_size, min(config.sweep.budgets))[0]]
+    for multiple in SPREAD:
+        larger = (shape for shape in family(config.model, vocab_size) if shape.params > shapes[-1].params)
+        shapes.append(min(larger, key=lambda shape: abs(math.log(shape.params / shapes[0].params / multiple))))
+    return shapes
