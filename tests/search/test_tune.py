@@ -55,9 +55,9 @@ def simulate(*overrides, loss=planted, most=math.inf, config_dir=None):
     return conclude(search, "done" if most else "capped")
 
 
-def printed_sweep(conclusion):
+def printed_sweep(result):
     """The plan of the command that a search ends with."""
-    (line,) = (line for line in conclusion.text.splitlines() if line.startswith("  isoflop run"))
+    (line,) = (line for line in result.text.splitlines() if line.startswith("  isoflop run"))
     _, _, flag, folder, *overrides = shlex.split(line)
     assert flag == "--config-dir"
     return isoflop.plan(overrides, config_dir=folder)

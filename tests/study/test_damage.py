@@ -51,15 +51,15 @@ def test_a_damaged_record_of_an_upload_is_none(damage, tmp_path):
 
 
 def test_a_study_trains_and_reports_among_damaged_records(cli, tiny, tmp_path, monkeypatch):
-    """They appear after the command has cleared its setbacks, as they do for a Slurm job whose node lost power."""
+    """They appear after the command has reset its failures, as they do for a Slurm job whose node lost power."""
 
     def damage(study):
         plant(study.path, b"", "spent/a.json", "fallbacks/a.json", "failures/a.json")
-        lesson = f"micro-batch-{digest(describe(torch.device('cpu'), 'fp32').name)}"
+        limit_file = f"micro-batch-{digest(describe(torch.device('cpu'), 'fp32').name)}"
         for job in {run.job for run in isoflop.plan(command).runs}:
-            plant(study.job_dir(job), b"\xff", "suspect.json", "progress.json", lesson)
+            plant(study.job_dir(job), b"\xff", "suspect.json", "progress.json", limit_file)
 
-    monkeypatch.setattr(Study, "forget_setbacks", damage)
+    monkeypatch.setattr(Study, "reset_failures", damage)
     command = [*tiny, f"dir={tmp_path}/study", "sweep.max_hours=1"]
     done = cli("run", *command)
     assert done.code == 0 and "Starting another" not in done.out + done.err

@@ -44,8 +44,8 @@ def test_run_again_it_trains_nothing(copy, longer, cli):
 def test_a_moved_study_goes_on_with_an_empty_cache_and_trains_only_what_is_new(copy, longer, losses, tmp_path):
     before = losses(copy)
     more = ["sweep.budgets=[4e9,6e9]", "sweep.sizes=[{width:16},{width:20}]", f"cache_dir={tmp_path / 'cache'}"]
-    (conclusion,) = isoflop.run([*longer, *more, f"dir={copy}"])
-    assert conclusion.status.counts["done"] == 12 and losses(copy).items() > before.items()
+    (result,) = isoflop.run([*longer, *more, f"dir={copy}"])
+    assert result.status.counts["done"] == 12 and losses(copy).items() > before.items()
     study = Study.open(copy)
     *_, old, new = (run for run in study.runs() if run.shape.width == 16)
     assert study.result(new).own_steps == new.steps - old.branch_step

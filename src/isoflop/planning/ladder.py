@@ -84,10 +84,16 @@ def listed_shape(model: ModelConfig, vocab_size: int, size: Size | float) -> Sha
     """The shape for an entry of `sweep.sizes`."""
     if isinstance(size, Size):
         return shape_of(model, vocab_size, size.width, size.layers)
-    shape = nearest_shape(model, vocab_size, size)
-    if not 0.5 <= shape.params / size <= 2:
+    remedy = "Give a parameter count such as 20M, or a shape such as {width:256,layers:4}."
+    return shape_near(model, vocab_size, size, "sweep.sizes", remedy)
+
+
+def shape_near(model: ModelConfig, vocab_size: int, params: float, key: str, remedy: str) -> Shape:
+    """The shape nearest to the size that the config's `key` asks for, which must be within a factor of two."""
+    shape = nearest_shape(model, vocab_size, params)
+    if not 0.5 <= shape.params / params <= 2:
         raise UserError(
-            f"sweep.sizes asks for {size:,.0f} parameters, but the nearest shape in the family has "
-            f"{shape.params:,}. Give a parameter count such as 20M, or a shape such as {{width:256,layers:4}}."
+            f"{key} asks for {params:,.0f} parameters, but the nearest shape in the family has "
+            f"{shape.params:,}. {remedy}"
         )
     return shape

@@ -96,7 +96,7 @@ def by_job(runs: Iterable[Run]) -> dict[str, list[Run]]:
 
 
 def own_steps(runs: Iterable[Run]) -> dict[str, int]:
-    """For each run, the steps that no shorter run of its job has already taken."""
+    """Count, for each run, the steps that no shorter run of its job has already taken."""
     steps = {}
     for job in by_job(runs).values():
         for run, shared in zip(job, [0, *(run.branch_step for run in job)], strict=False):

@@ -56,8 +56,7 @@ class AdaptiveSearch(GridSearch):
 
 
 def _with_losses(study: Study, runs: Sequence[Run]) -> list[tuple[Run, float]]:
-    results = zip(runs, map(study.result, runs), strict=True)
-    return [(run, (result and result.status == "done" and result.loss) or math.nan) for run, result in results]
+    return [(run, study.loss(run) or math.nan) for run in runs]
 
 
 def _choose(

@@ -64,7 +64,7 @@ class GridSearch(Search):
 
 def _beyond_edge(search: Search, runs: Sequence[Run]) -> tuple[str, list[Run]] | None:
     config, manifest, budget = search.config, search.study.manifest, runs[0].budget
-    losses = [(result and result.loss) or math.nan for result in map(search.study.result, runs)]
+    losses = [search.study.loss(run) or math.nan for run in runs]
     if all(map(math.isnan, losses)):
         return None
     sizes = [run.params for run in runs]

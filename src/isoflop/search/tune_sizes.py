@@ -12,7 +12,7 @@ from isoflop.counts import format_count
 from isoflop.errors import UserError
 from isoflop.planning.grid import grid_shapes
 from isoflop.planning.hyper import apply_rule, resolve
-from isoflop.planning.ladder import family, nearest_shape, shape_of
+from isoflop.planning.ladder import family, shape_near, shape_of
 from isoflop.planning.runs import MIN_STEPS, Run, make_run
 from isoflop.planning.shapes import Shape
 from isoflop.search.lr_batch import RATES, Cell, CellSearch
@@ -81,9 +81,8 @@ class TunedSize:
         """Gather this size's mean loss in each cell. Every run of `rounds` must have finished."""
         losses: dict[Cell, list[float]] = {}
         for run in (run for round_ in rounds for run in round_.runs if run.shape == self.shape):
-            result = study.result(run)
             cell = self.nearest(run.hyper.lr, run.hyper.batch_size)
-            losses.setdefault(cell, []).append((result and result.loss) or math.inf)
+            losses.setdefault(cell, []).append(study.loss(run) or math.inf)
         means = {cell: statistics.fmean(each) for cell, each in losses.items()}
         return CellSearch(means, self.batches, self.config.tune.halving_gain)
 
@@ -114,14 +113,9 @@ def tuned_sizes(config: Config, vocab_size: int, earlier: Sequence[Round] = ()) 
 
 
 def _listed(config: Config, vocab_size: int) -> list[Shape]:
-    shapes = {size: nearest_shape(config.model, vocab_size, size) for size in sorted(config.tune.sizes)}
-    for size, shape in shapes.items():
-        if not 0.5 <= shape.params / size <= 2:
-            raise UserError(
-                f"tune.sizes asks for {size:,.0f} parameters, but the nearest shape in the family has "
-                f"{shape.params:,}. Give parameter counts, such as [5M,10M,25M], or choose another scale."
-            )
-    return list(dict.fromkeys(shapes.values()))
+    remedy = "Give parameter counts, such as [5M,10M,25M], or choose another scale."
+    shapes = (shape_near(config.model, vocab_size, size, "tune.sizes", remedy) for size in sorted(config.tune.sizes))
+    return list(dict.fromkeys(shapes))
 
 
 def _small_end(config: Config, vocab_size: int) -> list[Shape]:

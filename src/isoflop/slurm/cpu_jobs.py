@@ -5,7 +5,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from isoflop.errors import UserError
@@ -15,13 +15,14 @@ from isoflop.slurm import commands
 from isoflop.slurm.launcher import SlurmLauncher, conclude_all
 from isoflop.slurm.submission import PREPARE, Submission, forget_ended, queue_lock, queued, submissions, task_file
 from isoflop.slurm.submit import searches_of
-from isoflop.slurm.train_job import REQUEUED, STALLED, latest_attempt
+from isoflop.slurm.train_job import END_SIGNALS, REQUEUED, STALLED, latest_attempt
 from isoflop.study.folder import Study
 from isoflop.study.records import Failure
 from isoflop.study.storage import load
 from isoflop.study.tasks import ExitReason, Task, is_disk_full
 from isoflop.sweep.conclude import EXIT_FAILED, exit_code, run_on_finish
 from isoflop.sweep.loop import pending, run_rounds
+from isoflop.sweep.signals import handling
 from isoflop.sweep.tokens import prepare_tokens
 
 MAX_RESTARTS = 50
@@ -105,26 +106,18 @@ def _lost(file: Path) -> Failure:
     return Failure(message=f"Its Slurm job was cancelled, killed or could not start. The log is {file}.", log_tail=tail)
 
 
-@contextmanager
-def _requeued_if_cut_short() -> Iterator[None]:
+def _requeued_if_cut_short() -> AbstractContextManager[None]:
     """Requeue this job at Slurm's time limit or on preemption. The work inside must keep what it has done."""
 
     def leave(number: int, _: object) -> None:
-        for each in before:
+        for each in END_SIGNALS:
             signal.signal(each, signal.SIG_IGN)
         cause = commands.cause_of_signal(terminated=number == signal.SIGTERM)
         if cause in REQUEUED and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < MAX_RESTARTS:
             commands.requeue()
         sys.exit(f"Cut short: {cause}.")
 
-    before = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
-    for number in before:
-        signal.signal(number, leave)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return handling(dict.fromkeys(END_SIGNALS, leave))
 
 
 if __name__ == "__main__":

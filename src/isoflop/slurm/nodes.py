@@ -42,7 +42,7 @@ class MultiNodeWorker(Worker):
         return [*srun, sys.executable, "-P", "-m", "isoflop.slurm.nodes", str(self.inbox.path)]
 
     def kill(self) -> None:
-        """On SIGTERM srun kills its tasks. Killed itself, it would leave them holding their GPUs."""
+        """Send SIGTERM first, on which srun kills its tasks. Killed itself, it would leave them holding their GPUs."""
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(KILL_SECONDS)

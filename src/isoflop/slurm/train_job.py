@@ -24,6 +24,7 @@ from isoflop.study.records import Failure
 from isoflop.study.storage import load, load_if_sound, save
 from isoflop.study.tasks import ExitReason, Task
 
+END_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
 REQUEUED = ("timeout", "preempted")
 
 
@@ -55,7 +56,7 @@ STALLED = Failure(
 def train(folder: Path, part: str, index: int) -> int:
     """Train one task of the array `part`, and return the exit code."""
     signals: set[int] = set()
-    for number in (signal.SIGUSR1, signal.SIGTERM):
+    for number in END_SIGNALS:
         signal.signal(number, lambda received, _: signals.add(received))
     file, launcher = task_file(folder, part, index), load(folder / "launcher.json", LauncherConfig)
     task, last = load(file, Task), latest_attempt(file)

@@ -26,7 +26,7 @@ class Check:
 def checks(study: Study, plan: str | None = None) -> list[Check]:
     """Read a study's checks. A forecast is part of its round's record, which nothing rewrites."""
     return [
-        Check(run=run, loss=result.loss if (result := study.result(run)) else None, **round_.notes["forecast"])
+        Check(run=run, loss=study.loss(run), **round_.notes["forecast"])
         for round_ in study.rounds(plan)
         if "forecast" in round_.notes
         for run in round_.runs

@@ -24,7 +24,7 @@ class Claim:
     host: str
     pid: int
     started: float
-    """When the process began, in seconds since boot: a pid is used again."""
+    """The time at which the process began, in seconds since boot: a pid is used again."""
     slurm_job: str | None
     path: str
     """The path at which the claim was made: one that was copied with its study does not hold there."""

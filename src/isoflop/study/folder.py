@@ -152,6 +152,10 @@ class Study:
     def result(self, run: Run) -> Result | None:
         return _read(self.run_dir(run) / "result.json", Result)
 
+    def loss(self, run: Run) -> float | None:
+        """The run's final loss, or None if it is unfinished or diverged."""
+        return result.loss if (result := self.result(run)) and result.status == "done" else None
+
     def weights_file(self, run: Run) -> Path:
         return self.run_dir(run) / "model.safetensors"
 

@@ -39,7 +39,7 @@ class Task:
     later: tuple[Run, ...] = ()
     """The job's longer runs, which follow in later tasks and also gain from compiling."""
     probe: bool = False
-    """Only time a few steps of the first run, on random tokens. `study` is then a scratch folder."""
+    """Whether to only time a few steps of the first run, on random tokens. `study` is then a scratch folder."""
 
     @property
     def job(self) -> str:

@@ -11,7 +11,8 @@ from isoflop.reporting.terminal import move_output_to_log
 
 
 @contextmanager
-def _handling(handlers: Mapping[signal.Signals, Callable[..., Any]]) -> Iterator[None]:
+def handling(handlers: Mapping[signal.Signals, Callable[..., Any]]) -> Iterator[None]:
+    """Install signal handlers while the block runs, if this thread may."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number, handler in handlers.items() if on_main_thread}
     try:
@@ -23,9 +24,9 @@ def _handling(handlers: Mapping[signal.Signals, Callable[..., Any]]) -> Iterator
 
 def outliving_terminal(study: Path) -> AbstractContextManager[None]:
     """Survive a dropped connection, and go on with the output in the study's log."""
-    return _handling({signal.SIGHUP: lambda *_: move_output_to_log(study)})
+    return handling({signal.SIGHUP: lambda *_: move_output_to_log(study)})
 
 
 def interruptible() -> AbstractContextManager[None]:
     """Make SIGTERM act as Ctrl-C does, and SIGINT too, which a shell's background jobs start out ignoring."""
-    return _handling(dict.fromkeys((signal.SIGTERM, signal.SIGINT), signal.default_int_handler))
+    return handling(dict.fromkeys((signal.SIGTERM, signal.SIGINT), signal.default_int_handler))
