@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from isoflop.counts import format_count, format_duration, format_flops, parse_count, parse_duration
 from isoflop.errors import UserError

@@ -79,3 +79,10 @@ def test_the_overrides_of_every_documented_command_compose():
     assert len(commands) > 10
     for words in commands:
         compose([word for word in words if not word.startswith("--")])
+
+
+def test_the_architecture_page_names_real_files_and_every_package():
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
+    package = ROOT / "src/isoflop"
+    assert [path for path in named if not (package / path).exists() and not (ROOT / path).exists()] == []
+    assert {f"{folder.parent.name}/" for folder in package.glob("*/__init__.py")} <= named

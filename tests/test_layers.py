@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,22 +12,14 @@ from isoflop.cli import VERBS
 PACKAGE = Path(isoflop.__file__).parent
 STORED = Path(__file__).parent / "study/stored/format-1"
 LAYERS = [
-    *(
-        "errors",
-        "counts",
-        "text",
-        "display",
-        "files",
-        "laws",
-        "config",
-        "planning",
-        "data",
-        "study",
-        "tables",
-        "fitting",
-    ),
-    *("comparing", "training", "advice", "launch", "reporting", "tracking", "sweep", "cli", "__main__"),
+    *("errors", "counts", "text", "display", "files", "laws", "config", "data", "planning", "study", "tables"),
+    *("fitting", "comparing", "training", "advice", "launch", "reporting", "tracking"),
+    *("search", "sweep", "slurm", "dispatch", "cli", "__main__"),
 ]
+# A notebook holds a Law, so it names the types of its fit and its study, and its plot() imports the figures.
+UPWARD = {
+    PACKAGE / "laws/law.py": {"isoflop.fitting.result", "isoflop.study.provenance", "isoflop.reporting.figures.gallery"}
+}
 
 
 def imports(file):
@@ -40,10 +33,41 @@ def imports(file):
 @pytest.mark.parametrize("layer", sorted({path.stem for path in PACKAGE.glob("[a-z]*")} - {"py"}))
 def test_imports_point_one_way(layer):
     files = [*PACKAGE.glob(f"{layer}/**/*.py"), *PACKAGE.glob(f"{layer}.py")]
-    names = [name.split(".") for file in files for name in imports(file)]
+    names = [name.split(".") for file in files for name in imports(file) if name not in UPWARD.get(file, ())]
     used = {name[1] for name in names if name[0] == "isoflop" and len(name) > 1}
     assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
     assert layer == "training" or not [name for name in names if name[0] in ("torch", "accelerate")]
+
+
+def files_with(pattern):
+    files = (file for file in PACKAGE.rglob("*.py") if re.search(pattern, file.read_text()))
+    return {file.relative_to(PACKAGE).as_posix() for file in files}
+
+
+def test_only_the_slurm_package_knows_slurm():
+    found = files_with(r"\b(sbatch|srun|squeue|sinfo|scancel|scontrol|sacct)\b|\bSLURM_")
+    # The config documents and checks sbatch's options, and a claim records the job that made it.
+    assert {name for name in found if not name.startswith("slurm/")} == {"config/launcher.py", "study/claims.py"}
+
+
+def test_only_the_form_and_its_fitter_know_its_constants():
+    assert files_with(r"(form|draw|base|self)\.(A|B|alpha|beta|k|rd_star|rn_star)\b") == {
+        *("laws/form.py", "fitting/surface.py"),
+        "fitting/parametric.py",  # for --alpha and --beta
+    }
+
+
+def test_only_one_file_knows_the_keys_of_fit_json():
+    assert files_with(r"""\[["'](forecast|parametric|backtest|profiles|excluded)["']\]""") <= {
+        "fitting/fit_file.py",
+        "study/checks.py",  # a round's recorded forecast
+        "reporting/figures/forecast.py",  # a line's style
+    }
+
+
+def test_a_strategy_is_chosen_in_one_place_and_knows_no_launcher():
+    assert files_with(r"\brequests?(\[0\])?\.kind\b") == {"search/strategies.py"}
+    assert not [name for name in files_with(r"isoflop\.launch\b") if name.startswith("search/")]
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,79 @@
 """Train an isoFLOP sweep, fit its scaling law, and choose the size of a far larger run.
 
-Each verb of the command is a function here. They load on first use, so that `advise` never waits for torch.
+Each verb of the command is a function here. Names load on first use, so that `advise` never waits for torch.
 """
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 
-_HOMES = {
-    "UserError": "errors",
-    "compose": "config.compose",
-    "plan": "sweep.plan",
-    "prepare": "sweep.begin",
-    "calibrate": "sweep.calibrate",
-    "tune": "sweep.tune",
-    "run": "sweep.run",
-    "check": "sweep.run",
-    "status": "sweep.watch",
-    "stop": "sweep.watch",
-    "export": "training.export",
-    "report": "reporting.report",
-    "sync": "tracking.sync",
-    "fit": "fitting.fit",
-    "read_table": "tables.read",
-    "load_law": "fitting.load",
-    "predict": "advice.predict",
-    "advise": "advice.advise",
-    "cost": "advice.cost",
-    "compare": "comparing.compare",
-}
+# Type checkers read these imports. At run time `_HOMES` takes their place, and a test holds the two equal.
+if TYPE_CHECKING:
+    from isoflop.advice.advise import Advice as Advice, advise as advise
+    from isoflop.advice.cost import Cost as Cost, cost as cost
+    from isoflop.advice.predict import Predictions as Predictions, predict as predict
+    from isoflop.comparing.compare import compare as compare
+    from isoflop.comparing.result import Comparison as Comparison
+    from isoflop.config.compose import compose as compose
+    from isoflop.config.schema import Config as Config
+    from isoflop.dispatch.run import check as check, run as run, tune as tune
+    from isoflop.dispatch.status import LiveStatus as LiveStatus, status as status, stop as stop
+    from isoflop.errors import UserError as UserError
+    from isoflop.fitting.fit import fit as fit, fit_all as fit_all
+    from isoflop.fitting.load import load_law as load_law
+    from isoflop.fitting.result import Fit as Fit
+    from isoflop.laws.form import Form as Form
+    from isoflop.laws.law import Law as Law
+    from isoflop.planning.plan import Plan as Plan
+    from isoflop.planning.speed import Rates as Rates
+    from isoflop.reporting.report import report as report
+    from isoflop.sweep.begin import prepare as prepare
+    from isoflop.sweep.calibrate import calibrate as calibrate
+    from isoflop.sweep.conclude import SweepResult as SweepResult
+    from isoflop.sweep.plan import plan as plan
+    from isoflop.tables.read import Table as Table, read_table as read_table
+    from isoflop.tracking.result import SyncResult as SyncResult
+    from isoflop.tracking.sync import sync as sync
+    from isoflop.training.export import ExportedModel as ExportedModel, export as export
+else:
 
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'isoflop' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"isoflop.{_HOMES[name]}"), name)
+        if name not in __all__:
+            raise AttributeError(f"module 'isoflop' has no attribute {name!r}")
+        home = next(module for module, names in _HOMES.items() if name in names)
+        return getattr(import_module(f"isoflop.{home}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+    _HOMES = {
+        "advice.advise": ("Advice", "advise"),
+        "advice.cost": ("Cost", "cost"),
+        "advice.predict": ("Predictions", "predict"),
+        "comparing.compare": ("compare",),
+        "comparing.result": ("Comparison",),
+        "config.compose": ("compose",),
+        "config.schema": ("Config",),
+        "dispatch.run": ("check", "run", "tune"),
+        "dispatch.status": ("LiveStatus", "status", "stop"),
+        "errors": ("UserError",),
+        "fitting.fit": ("fit", "fit_all"),
+        "fitting.load": ("load_law",),
+        "fitting.result": ("Fit",),
+        "laws.form": ("Form",),
+        "laws.law": ("Law",),
+        "planning.plan": ("Plan",),
+        "planning.speed": ("Rates",),
+        "reporting.report": ("report",),
+        "sweep.begin": ("prepare",),
+        "sweep.calibrate": ("calibrate",),
+        "sweep.conclude": ("SweepResult",),
+        "sweep.plan": ("plan",),
+        "tables.read": ("Table", "read_table"),
+        "tracking.result": ("SyncResult",),
+        "tracking.sync": ("sync",),
+        "training.export": ("ExportedModel", "export"),
+    }
+    __all__ = sorted(name for names in _HOMES.values() for name in names)

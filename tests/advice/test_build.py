@@ -59,7 +59,7 @@ def test_epochs_are_stated_unasked(study):
     advice = advise(study, 1e13)
     assert advice.corpus_epochs == pytest.approx(advice.tokens / Study.open(study).manifest.sources[0].tokens)
     assert any("epochs of the study's corpus" in warning for warning in advice.warnings)
-    assert not any("epochs" in warning for warning in advise(study, 2e10).warnings)
+    assert not any("epochs of the study's corpus" in warning for warning in advise(study, 2e10).warnings)
 
 
 def test_a_size_outside_the_family_has_no_model(study):

@@ -6,8 +6,7 @@ import textwrap
 import unicodedata
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import isoflop
 from isoflop.data import pipeline
@@ -20,7 +19,7 @@ from isoflop.data.sharing import share
 from isoflop.data.shingles import DistinctCounter
 from isoflop.data.store import held_out_path, tokenizer_path
 from isoflop.errors import UserError
-from isoflop.study.table import fresh_tokens
+from isoflop.planning.tokens import fresh_tokens
 
 EVERYTHING = 10**7
 PHRASE = "Once upon a time, there was a little girl named Lily. She loved to play."

@@ -2,8 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from isoflop.errors import UserError
 from isoflop.fitting.fit import fit_all
@@ -25,7 +24,8 @@ def leaves(value, path=()):
 def test_a_released_file_opens_whole(name):
     stored = dict(leaves(json.loads((STORED / name / "fit.json").read_text())))
     now = dict(leaves(read_fit(STORED / name).document()))
-    assert {path: now[path] for path in stored} == pytest.approx(stored, rel=1e-9)
+    for path, value in stored.items():
+        assert now[path] == (pytest.approx(value, rel=1e-9) if isinstance(value, float) else value), path
 
 
 def test_a_released_file_gets_the_code_that_the_report_reads(sweep):

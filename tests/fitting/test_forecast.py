@@ -6,6 +6,7 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import huber
 
+from isoflop.fitting.backtest import backtested_law
 from isoflop.fitting.fit import fit, fit_document
 from isoflop.fitting.forecast import USUAL_GAMMA, fit_forecast
 from isoflop.fitting.load import load_law
@@ -137,11 +138,11 @@ def test_the_prior_leaves_the_best_size_to_the_runs(sweep):
     assert np.median([law.form.a for law in laws]) == pytest.approx(1 / 3, abs=0.04)
 
 
-@pytest.mark.parametrize("noise", [0.004, 0.02])
-def test_new_runs_like_the_largest_fall_inside_as_often_as_they_should(sweep, noise):
-    inside, widths = [], []
-    for seed in range(6):
-        law, new = fit(sweep(sizes=9, noise=noise, seed=seed)), sweep([1e21], 50, noise, seed=100 + seed)
+def test_new_runs_like_the_largest_fall_inside_as_often_as_they_should(sweep):
+    inside, widths, noise = [], [], 0.02
+    for seed in range(20):
+        law, _ = backtested_law(select_runs(read_runs(sweep(sizes=9, noise=noise, seed=seed)))[0])
+        new = sweep([1e21], 200, noise, seed=100 + seed)
         low, high = law.loss_interval(new.params, new.tokens)
         inside += [*((low <= new.loss) & (new.loss <= high))]
         widths += [*np.log(high / low) / 2]

@@ -4,8 +4,7 @@ import shlex
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from isoflop.errors import UserError
 from isoflop.fitting.fit import fit_document

@@ -6,8 +6,7 @@ import shlex
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from isoflop.errors import UserError
 from isoflop.tables.read import read_table

@@ -11,8 +11,7 @@ from unittest.mock import create_autospec
 import pandas as pd
 import pytest
 import wandb
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from wandb_workspaces.workspaces import _api
 
 from isoflop.study.claims import hold

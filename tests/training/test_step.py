@@ -1,8 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from isoflop.planning.hyper import lr_at

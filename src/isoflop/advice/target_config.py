@@ -15,7 +15,7 @@ import yaml
 from isoflop.advice.build import experiment_files, study_config
 from isoflop.config.compose import compose
 from isoflop.config.schema import Config
-from isoflop.errors import UserError
+from isoflop.errors import UserError, one_line
 from isoflop.files import write_atomic
 from isoflop.study.folder import Study
 from isoflop.study.provenance import Provenance
@@ -80,7 +80,7 @@ def _read(path: Path) -> dict[str, Any]:
             "a study, an experiment's name, or overrides such as model.seq_len=8192."
         ) from None
     except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"--target {path} is not JSON or YAML: {' '.join(str(error).split())}") from None
+        raise UserError(f"--target {path} is not JSON or YAML: {one_line(error)}") from None
     if not isinstance(content, dict) or not content:
         raise UserError(f"--target {path} holds no config. It needs keys, such as model: {{seq_len: 8192}}.")
     return content

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +15,7 @@ def command(
 
     Example: isoflop sync studies/demo --watch
     """
-    import sys
-
-    from isoflop.sweep.watch import is_active
+    from isoflop.dispatch.status import is_active
     from isoflop.tracking.sync import sync
 
     def say(text: str) -> None:

@@ -1,6 +1,5 @@
 """Reads a study or a table into the columns that a fit starts from."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -124,9 +123,8 @@ def _study_table(rows: pd.DataFrame, loss: str, where: Mapping[str, str]) -> Tab
     if reasons.notna().all():
         raise UserError("No finished run passes every --where. Leave one of them out.")
     frame = rows.assign(loss=rows[loss])[reasons.isna()].astype(dict.fromkeys(("params", "tokens", "loss"), float))
-    digest = hashlib.sha256(frame[["params", "tokens", "loss"]].to_numpy().tobytes()).hexdigest()[:12]
     dropped = list(map(Dropped, reasons.dropna().index.tolist(), reasons.dropna()))
-    return Table(frame, dropped, [], "", digest, {name: name for name in _STUDY_COLUMNS} | {"loss": loss}, NATS, "")
+    return Table(frame, dropped, [], "", {name: name for name in _STUDY_COLUMNS} | {"loss": loss}, NATS, "")
 
 
 def _mixtures(table: RunTable, params: Floats) -> tuple[Floats, Floats]:

@@ -30,19 +30,24 @@ class Dropped:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table(Displayed):
+    """The runs that were read from a table, and how it was read."""
+
     frame: pd.DataFrame
     """The usable rows, indexed by their number in the source, with at least params, tokens, flops and loss."""
     dropped: list[Dropped]
     """Every row that is not in `frame`, but for empty ones."""
     notes: list[str]
     source: str
-    digest: str
-    """A hash of the runs' values, whatever the format that they came in."""
     columns: dict[str, str]
     """The table's own name for each field that was recognised."""
     loss_unit: str
     reading: str
     """A sentence that says which column became which field, and what was derived."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of the runs' values, whatever the format that they came in."""
+        return hashlib.sha256(self.frame[["params", "tokens", "loss"]].to_numpy().tobytes()).hexdigest()[:12]
 
     def to_frame(self) -> pd.DataFrame:
         return self.frame.copy()
@@ -102,10 +107,9 @@ def read_table(
     dropped = [
         Dropped(row, reason) for row, reason in zip(reasons.index[~usable].tolist(), reasons[~usable], strict=True)
     ]
-    digest = hashlib.sha256(frame[["params", "tokens", "loss"]].to_numpy().tobytes()).hexdigest()[:12]
     theirs, unit = {field: column.name for field, column in found.items()}, _unit(found)
     reading = f"Read {label if '://' in label else Path(label).name} as {_reading(found, unit, given[usable])}"
-    return Table(frame, dropped, notes, label, digest, theirs, unit, reading)
+    return Table(frame, dropped, notes, label, theirs, unit, reading)
 
 
 def _unusable(faults: pd.Series, start: str) -> UserError:

@@ -12,6 +12,8 @@ Mode = Literal["online", "offline", "disabled"]
 
 @dataclass(frozen=True, repr=False)
 class SyncResult:
+    """How much of a study W&B holds."""
+
     study: str
     mode: Mode | None = None
     """The mode is None if the client never got as far as choosing one."""

@@ -17,6 +17,8 @@ from isoflop.training.model import load_model
 
 @dataclass(frozen=True, repr=False)
 class ExportedModel:
+    """A run that was saved for transformers."""
+
     run: Run
     path: Path
     """The folder to give to `from_pretrained`."""

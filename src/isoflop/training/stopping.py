@@ -12,15 +12,15 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from isoflop.study.claims import BEAT_SECONDS, holder
-from isoflop.study.ledger import spending
-from isoflop.study.tasks import GRACE_SECONDS, STOP_SIGNALS, Cap, Ending, Inbox
+from isoflop.study.device_time import spending
+from isoflop.study.tasks import GRACE_SECONDS, STOP_SIGNALS, Cap, ExitReason, Inbox
 
 
 class Stopped(Exception):
     """Training ended early, after saving its checkpoint."""
 
-    def __init__(self, ending: Ending) -> None:
-        self.ending: Ending = ending
+    def __init__(self, ending: ExitReason) -> None:
+        self.ending: ExitReason = ending
 
 
 class StopMonitor:
@@ -44,15 +44,15 @@ class StopMonitor:
     def _note_signal(self, *_: Any) -> None:
         self._signalled = True
 
-    def ending(self, stop_file: Path | None = None, cap: Cap | None = None) -> Ending | None:
+    def ending(self, stop_file: Path | None = None, cap: Cap | None = None) -> ExitReason | None:
         """Return the reason to stop now, if any. Every rank must call this, and all get the same answer."""
-        local: Ending | None = "stopped" if self._signalled else None
+        local: ExitReason | None = "stopped" if self._signalled else None
         if self._is_main:
             if holder(self._inbox.driver_file) is None or (stop_file and stop_file.exists()):
                 local = "stopped"
             elif cap and self._capped(cap):
                 local = "capped"
-        endings: list[Ending | None] = gather_object([local])
+        endings: list[ExitReason | None] = gather_object([local])
         return next(filter(None, endings), None)
 
     def _capped(self, cap: Cap) -> bool:

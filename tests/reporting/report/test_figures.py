@@ -4,11 +4,11 @@ import math
 import matplotlib
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from matplotlib.text import Text
 
 from isoflop.fitting.fit import fit_document
+from isoflop.fitting.fit_file import read_fit
 from isoflop.reporting.contents import of_fit, of_study
 from isoflop.reporting.figures import minima, style, surface, training
 from isoflop.reporting.figures.gallery import drawings
@@ -46,7 +46,7 @@ def test_no_text_is_clipped_or_overlaps(source, request, tmp_path, monkeypatch):
         contents = of_study(Study.open(request.getfixturevalue("eventful")))
     else:
         fit_document(request.getfixturevalue("tables") / f"{source}.csv", out=tmp_path)
-        contents = of_fit(tmp_path)
+        contents = of_fit(read_fit(tmp_path))
     with style.styled():
         found = {name: faults(figure, monkeypatch) for name, draw in drawings().items() if (figure := draw(contents))}
     assert len(found) >= 9
