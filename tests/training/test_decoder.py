@@ -36,13 +36,13 @@ def test_loss_and_gradients_equal_those_of_transformers(model, compiled):
     expected = F.cross_entropy(reference(inputs).logits.flatten(0, 1), targets.flatten(), reduction="sum")
     loss, _ = decoder(inputs, targets)
     torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(decoder.transformers_weights(), weights)
+    torch.testing.assert_close(decoder.plain_weights(), weights)
     (loss / 3).backward()
     (expected / 3).backward()
     for weight in decoder.parameters():
         weight.data = weight.grad
     gradients = {name: weight.grad for name, weight in reference.named_parameters()}
-    torch.testing.assert_close(decoder.transformers_weights(), gradients, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(decoder.plain_weights(), gradients, rtol=1e-3, atol=1e-4)
 
 
 def test_an_expert_with_no_token_gets_no_gradient_whatever_the_kernel_leaves_there(monkeypatch):

@@ -40,7 +40,7 @@ def test_a_stopped_and_branched_run_ends_with_the_weights_of_a_plain_loop(cpu, b
         stepper.enqueue(tokens[None], [lr_at(run.hyper, run.steps, step)])
     weights = safetensors.torch.load_file(trained.study.weights_file(run))
     assert run.tokens > 2 * 4000 and run.steps > 2 * 25
-    torch.testing.assert_close(weights, stepper.decoder.transformers_weights(), rtol=0, atol=0)
+    torch.testing.assert_close(weights, stepper.decoder.plain_weights(), rtol=0, atol=0)
 
 
 def test_a_model_that_draws_random_numbers_resumes_exactly(cpu, bench, monkeypatch):

@@ -33,7 +33,7 @@ def test_steps_follow_a_textbook_loop_over_the_transformers_model(cpu, one_run, 
     assert max(norm for _, norm in expected) > 0.5
     stepper = new_stepper(cpu, run, StepPath(micro_batch=64))
     torch.testing.assert_close(stepper.enqueue(batches, rates), torch.tensor(expected), rtol=1e-4, atol=1e-5)
-    torch.testing.assert_close(stepper.decoder.transformers_weights(), model.state_dict(), rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close(stepper.decoder.plain_weights(), model.state_dict(), rtol=1e-3, atol=2e-5)
 
 
 @pytest.mark.parametrize("model", ["qwen3", "moe"])

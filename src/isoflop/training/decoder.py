@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from isoflop.data.batches import IGNORED
 from isoflop.planning.shapes import NORM_EPS, ROPE_THETA, Shape
+from isoflop.training.language_model import LanguageModel, Routing
 
 
 def _weight_map(shape: Shape) -> dict[str, list[str]]:
@@ -154,15 +155,14 @@ class Head(nn.Module):
         return F.cross_entropy(F.linear(x, self.out).float(), targets, ignore_index=IGNORED, reduction="sum")
 
 
-class Decoder(nn.Module):
+class Decoder(LanguageModel):
     embedding: Tensor
     cos: Tensor
     sin: Tensor
 
     def __init__(self, shape: Shape, weights: Mapping[str, Tensor], bf16: bool = False) -> None:
-        """`weights` is a transformers state dict. With `bf16`, products are in bf16 and all else in fp32."""
-        super().__init__()
-        self.shape, self.bf16 = shape, bf16
+        """`weights` is a transformers state dict."""
+        super().__init__(shape, bf16)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.head = Head()
         for name, parts in _weight_map(shape).items():
@@ -171,8 +171,7 @@ class Decoder(nn.Module):
         for name, table in zip(("cos", "sin"), _rope_tables(shape), strict=True):
             self.register_buffer(name, table, persistent=False)
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """Return the summed loss and, with experts, the summed balancing loss and the load as [layer, expert]."""
+    def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Routing | None]:
         # The cache of cast weights would outlive a CUDA graph's capture.
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             x, routing = F.embedding(inputs.flatten(), self.embedding), []
@@ -189,14 +188,24 @@ class Decoder(nn.Module):
         return loss, (torch.stack(balances).mean(), torch.stack(loads))
 
     def compile_regions(self, backend: str = "inductor") -> None:
-        """Compile the blocks and the head. All blocks share one graph, so a deep model compiles no slower."""
         # A worker meets many shapes, and keeps each one's code for later rounds. The default limit is eight.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
         torch._dynamo.config.optimize_ddp = False  # gradients already become ready block by block
         for region in (*self.blocks, self.head):
             region.compile(backend=backend, fullgraph=True, dynamic=False)
 
-    def transformers_weights(self) -> dict[str, Tensor]:
+    def hidden_matrices(self) -> dict[str, tuple[int, ...]]:
+        stacked = {"qkv": (self.shape.width,) * 3, "gate_up": (self.shape.mlp_width,) * 2}
+        return {
+            f"blocks.{name}": stacked.get(name.rpartition(".")[2], (weight.shape[-2],))
+            for name, weight in self.blocks.named_parameters()
+            if weight.ndim > 1
+        }
+
+    def decayed(self) -> set[str]:
+        return {*self.hidden_matrices(), "head.out"}
+
+    def plain_weights(self) -> dict[str, Tensor]:
         return {
             part: piece.to("cpu", copy=True)
             for name, parts in _weight_map(self.shape).items()

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from isoflop.planning.hyper import Hyper
-from isoflop.training.decoder import Decoder
+from isoflop.training.language_model import LanguageModel
 
 
-def build_optimizer(decoder: Decoder, hyper: Hyper, lr: Tensor, capturable: bool) -> torch.optim.Optimizer:
+def build_optimizer(model: LanguageModel, hyper: Hyper, lr: Tensor, capturable: bool) -> torch.optim.Optimizer:
     """Build an optimizer that reads its rate from the tensor `lr`, and keeps all its state in tensors made here.
 
     Checkpoints are copied into those tensors, and a CUDA graph keeps their addresses, so none may wait for a step.
     """
-    weights = list(decoder.parameters())
-    decayed = {weight for weight in weights if weight.ndim > 1} - {decoder.embedding}
+    weights = list(model.parameters())
+    decayed = set(map(model.get_parameter, model.decayed()))
     groups = [
         {"params": [weight for weight in weights if weight in decayed], "weight_decay": hyper.weight_decay},
         {"params": [weight for weight in weights if weight not in decayed], "weight_decay": 0.0},

@@ -148,7 +148,7 @@ def _step_from(stepper: Stepper, start: Mapping[str, Tensor], batch: NDArray[np.
             weight.detach().copy_(0.75 + torch.rand(weight.shape, generator=generator) / 2)
     loss, grad_norm = stepper.enqueue(stepper.stage(batch), [LR])[0].tolist()[:2]
     unclip = max(1.0, grad_norm / stepper.hyper.grad_clip)
-    head = stepper.decoder.head.out.detach()
+    head = stepper.decoder.get_parameter("head.out").detach()
     update = _norm((head - start["model.head.out"].to(head.device)).cpu())
     return StepResult(loss, {name: value.mul_(unclip) for name, value in stepper.gradients().items()}, update)
 

@@ -16,6 +16,7 @@ from isoflop.planning.runs import Run
 from isoflop.training.cuda_graph import CudaGraphed
 from isoflop.training.decoder import Decoder
 from isoflop.training.distributed import rank_slice
+from isoflop.training.language_model import LanguageModel
 from isoflop.training.model import initial_weights
 from isoflop.training.optimizer import build_optimizer
 
@@ -42,7 +43,7 @@ def plain_eager() -> Iterator[None]:
 class Stepper:
     """Holds a model and its optimizer, and takes steps on them."""
 
-    def __init__(self, accelerator: Accelerator, decoder: Decoder, hyper: Hyper, path: StepPath) -> None:
+    def __init__(self, accelerator: Accelerator, decoder: LanguageModel, hyper: Hyper, path: StepPath) -> None:
         self.accelerator, self.hyper, self.path = accelerator, hyper, path
         self.decoder = decoder.to(accelerator.device)
         if path.compiled:

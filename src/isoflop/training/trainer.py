@@ -160,7 +160,7 @@ class Trainer:
         self.timer.lap("eval")
         if self.accelerator.is_main_process:
             keep = self.task.train.keep_weights and not diverged
-            weights = safetensors.torch.save(self.stepper.decoder.transformers_weights()) if keep else None
+            weights = safetensors.torch.save(self.stepper.decoder.plain_weights()) if keep else None
             tokens_per_second, mfu = metrics.throughput(self.history[: self.step], run)
             self.timer.lap("checkpoint")
             result = Result(
