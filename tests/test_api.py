@@ -110,6 +110,11 @@ def test_report_takes_a_law(law, runs, tmp_path, monkeypatch):
     other = isoflop.fit(runs[5:], out=tmp_path / "saved")
     page = isoflop.report(saved)
     assert "20 runs fitted" in page.read_text(encoding="utf-8") and isoflop.load_law(tmp_path / "saved") == other
+    with pytest.raises(isoflop.UserError, match="another law"):
+        isoflop.report(law.fit.parametric_law)
+    (tmp_path / "out/study.json").touch()
+    with pytest.raises(isoflop.UserError, match="is a study"):
+        isoflop.report(law, out=tmp_path / "out")
     with pytest.raises(isoflop.UserError, match="published"):
         isoflop.report(isoflop.load_law("hoffmann"))
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from isoflop.files import UNFINISHED, check_hard_links, filling, publish, write_csv
+from isoflop.files import UNFINISHED, check_hard_links, staged_directory, write_csv, write_if_absent
 
 
 def test_of_many_publishers_exactly_one_wins(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda number: publish(tmp_path / "record", str(number)), range(32)))
+        won = list(pool.map(lambda number: write_if_absent(tmp_path / "record", str(number)), range(32)))
     assert sum(won) == 1
     assert (tmp_path / "record").read_text() == str(won.index(True))
     assert [file.name for file in tmp_path.iterdir()] == ["record"]
@@ -39,12 +39,12 @@ def test_checking_for_hard_links_leaves_nothing(tmp_path):
 
 
 def test_a_folder_is_filled_whole_or_not_at_all(tmp_path):
-    with pytest.raises(KeyboardInterrupt), filling(tmp_path / "a/b") as staged:
+    with pytest.raises(KeyboardInterrupt), staged_directory(tmp_path / "a/b") as staged:
         (staged / "half").touch()
         raise KeyboardInterrupt
     assert not list(tmp_path.iterdir())
     (tmp_path / UNFINISHED).mkdir()
     (tmp_path / UNFINISHED / "of a command that was killed").touch()
-    with filling(tmp_path) as staged:
+    with staged_directory(tmp_path) as staged:
         (staged / "whole").touch()
     assert [file.name for file in tmp_path.iterdir()] == ["whole"]

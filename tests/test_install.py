@@ -64,7 +64,9 @@ def test_installed_elsewhere_it_runs_a_users_own_experiment(tmp_path, source):
     (work / "mine/experiment").mkdir(parents=True)
     (work / "mine/experiment/own.yaml").write_text(EXPERIMENT)
     (work / "random.py").write_text("raise SystemExit('imported from the working directory')")
-    where = call(python, "-P", "-c", "from isoflop.files import shipped; print(shipped('slurm'))", cwd=work).strip()
+    where = call(
+        python, "-P", "-c", "from isoflop.files import package_data; print(package_data('slurm'))", cwd=work
+    ).strip()
     assert Path(where).is_relative_to(environment) and list(Path(where).glob("*.sbatch"))
     command = environment / "bin/isoflop"
     assert len(json.loads(call(command, "plan", "--json", cwd=work))["runs"]) >= 15

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from isoflop.config.compose import compose
 from isoflop.search.request import Request
-from isoflop.study.device_time import spending
+from isoflop.study.device_time import device_time_used
 from isoflop.study.folder import Study
 from isoflop.study.records import PHASES, Execution, Result
 from isoflop.sweep.begin import begin
@@ -74,7 +74,7 @@ def estimate(overrides, scratch):
     plan = json.loads(isoflop("plan", *overrides, "--json")[0])
     wall = isoflop("run", *overrides)[1]
     for name, planned, took in (
-        ("device", 3600 * plan["gpu_hours"], spending([scratch / "study"])[0]),
+        ("device", 3600 * plan["gpu_hours"], device_time_used([scratch / "study"])[0]),
         ("wall", plan["seconds"], wall),
     ):
         print(f"{name} time: planned {planned:.1f} s, took {took:.1f} s ({planned / took - 1:+.0%})")
@@ -83,7 +83,10 @@ def estimate(overrides, scratch):
 def cap(overrides, scratch):
     for seconds in (20, 30, 40):
         isoflop("run", *overrides, f"dir={scratch / 'study'}", f"sweep.max_hours={seconds / 3600}")
-        print(f"capped at {seconds} device-seconds in all: used {spending([scratch / 'study'])[0]:.2f}", flush=True)
+        print(
+            f"capped at {seconds} device-seconds in all: used {device_time_used([scratch / 'study'])[0]:.2f}",
+            flush=True,
+        )
 
 
 def main():

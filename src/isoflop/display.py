@@ -50,6 +50,8 @@ def to_json_data(value: Any) -> Any:
         return float(value) if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
+    if hasattr(value, "tolist"):  # one of NumPy's types
+        return to_json_data(value.tolist())
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     elif hasattr(value, "_asdict"):

@@ -43,7 +43,7 @@ def write_atomic(path: Path, content: bytes | str, durable: bool = True) -> None
         staged.replace(path)
 
 
-def publish(path: Path, content: bytes | str) -> bool:
+def write_if_absent(path: Path, content: bytes | str) -> bool:
     """Create `path` unless it exists, and say whether this call did. A hard link is atomic on NFS too."""
     with _staged(path, content, durable=True) as staged:
         try:
@@ -61,15 +61,15 @@ def publish(path: Path, content: bytes | str) -> bool:
 
 
 def check_hard_links(folder: Path) -> None:
-    """Refuse a disk on which `publish` cannot work. `folder` need not exist, and is not made."""
+    """Refuse a disk on which `write_if_absent` cannot work. `folder` need not exist, and is not made."""
     probe = nearest_existing(folder) / f".isoflop-{uuid.uuid4().hex[:8]}"
     with suppress(OSError):  # any other fault is reported by the write that meets it
-        publish(probe, "")
+        write_if_absent(probe, "")
         probe.unlink()
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
+def staged_directory(folder: Path) -> Iterator[Path]:
     """Yields a place to write the files of a new or empty `folder`. They all arrive, or nothing is left of them.
 
     That place is inside `folder`, which may be a mount point or the working directory, and so cannot be renamed onto.
@@ -96,7 +96,7 @@ def filling(folder: Path) -> Iterator[Path]:
         raise
 
 
-def read_if_sound(path: Path, parse: Callable[[bytes], T]) -> T | None:
+def try_read(path: Path, parse: Callable[[bytes], T]) -> T | None:
     """Read a record that work can go on without, and return None if it is gone or a power cut has damaged it."""
     try:
         return parse(path.read_bytes())
@@ -114,7 +114,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _inert(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula; a leading apostrophe keeps it text."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
@@ -122,12 +122,12 @@ def _inert(cell: Any) -> Any:
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    writer.writerow(map(_escape_formula, columns))
+    writer.writerows([_escape_formula(row.get(column)) for column in columns] for row in rows)
     write_atomic(path, text.getvalue())
 
 
-def shipped(folder: str) -> Path:
+def package_data(folder: str) -> Path:
     """Find `conf` or `slurm`: in the package's `_shipped` when installed from a wheel, or at the top of a checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "_shipped" / folder

@@ -62,6 +62,31 @@ def test_a_check_that_missed_makes_what_lies_beyond_the_runs_unreliable(own, fac
         assert advise(law, 1e11).reliable
 
 
+def test_a_fit_says_why_a_missed_check_widened_it(own):
+    before = fit(own.path).optimum(1e13).intervals["loss"]
+    checked(own, 1.6e12, 1.3)
+    after = fit(own.path)
+    assert after.fit.warnings[0].code == "check_failed" and after.optimum(1e13).intervals["loss"][1] > 1.3 * before[1]
+    assert str(advise(own.path, 1e13)).count("The check run at") == 1
+
+
+def test_a_check_is_scored_in_the_columns_that_were_fitted(own):
+    checked(own, 1.6e12, 1.0)
+    law = fit(own.path, columns={"loss": "loss*2", "params": "params*1.05"})
+    assert [check.held for check in law.checks] == [True] and not law.fit.warns("check_failed")
+
+
+def test_a_study_that_was_copied_without_its_runs_still_advises(own):
+    expected = advise(own.path, 1e12)
+    shutil.rmtree(own.path / "runs")
+    assert advise(own.path, 1e12) == expected
+
+
+def test_advice_shows_the_warnings_of_the_fit(own):
+    warnings, page = fit(own.path).warnings, " ".join(str(advise(own.path, 1e12)).split())
+    assert warnings and all(page.index(warning) > page.index("The best run for") for warning in warnings)
+
+
 def test_a_miss_stops_counting_once_the_sweep_reaches_it(own):
     checked(own, 6.4e11, 1.3)
     grow(own, 6.4e11)

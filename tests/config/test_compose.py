@@ -3,9 +3,9 @@ import yaml
 
 from isoflop.config.compose import compose, compose_many, overridden
 from isoflop.errors import UserError
-from isoflop.files import shipped
+from isoflop.files import package_data
 
-OPTIONS = sorted((file.parent.name, file.stem) for file in shipped("conf").glob("*/*.yaml"))
+OPTIONS = sorted((file.parent.name, file.stem) for file in package_data("conf").glob("*/*.yaml"))
 
 
 @pytest.mark.parametrize(("group", "option"), OPTIONS)

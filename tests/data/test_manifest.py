@@ -14,11 +14,11 @@ from isoflop.data.pipeline import make_manifests
 from isoflop.data.sources import local
 from isoflop.data.sources.installed import without_near_duplicates
 from isoflop.errors import UserError
-from isoflop.files import shipped
+from isoflop.files import package_data
 
 
 def shipped_config(name):
-    return from_plain(DataConfig, yaml.safe_load((shipped("conf") / "data" / f"{name}.yaml").read_text()))
+    return from_plain(DataConfig, yaml.safe_load((package_data("conf") / "data" / f"{name}.yaml").read_text()))
 
 
 def test_a_survey_writes_nothing_and_foretells_the_manifest(config, jsonl, texts, cache, tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 
 from isoflop.config.compose import compose
 from isoflop.errors import UserError
-from isoflop.files import shipped
+from isoflop.files import package_data
 from isoflop.planning.grid import grid
 from isoflop.planning.hyper import lr_at
 from isoflop.planning.runs import by_job, own_steps
@@ -35,7 +35,7 @@ def check(runs):
         assert counted(shape) == (shape.params, shape.params_total)
 
 
-@pytest.mark.parametrize("experiment", sorted(file.stem for file in shipped("conf").glob("experiment/*.yaml")))
+@pytest.mark.parametrize("experiment", sorted(file.stem for file in package_data("conf").glob("experiment/*.yaml")))
 @pytest.mark.parametrize("model", ["qwen3", "moe"])
 def test_shipped_experiments_spend_their_budgets(experiment, model):
     config = config_of(f"experiment={experiment}", f"model={model}")

@@ -17,7 +17,7 @@ from isoflop.planning.runs import own_steps
 from isoflop.planning.speed import Rates, Sample
 from isoflop.planning.tokens import token_limit
 from isoflop.search.request import Request, sweep_requests
-from isoflop.study.device_time import metered, spending
+from isoflop.study.device_time import device_time_used, metered
 from isoflop.study.records import PHASES, Execution, Result
 from isoflop.study.tasks import Task
 from isoflop.sweep import begin as beginning
@@ -57,7 +57,7 @@ def train(search, flops_per_second, noise=0.002):
             )
             with metered(study.path, devices=1, since=time.time() - sum(seconds.values())):
                 study.finish(run, result, [])
-    return spending([study.path])[0] / 3600, said
+    return device_time_used([study.path])[0] / 3600, said
 
 
 @pytest.mark.parametrize(

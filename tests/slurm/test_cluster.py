@@ -15,7 +15,7 @@ import pytest
 
 import isoflop
 from isoflop.slurm.submission import submissions
-from isoflop.study.device_time import spending
+from isoflop.study.device_time import device_time_used
 from isoflop.study.folder import Study
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("cluster")]
@@ -220,7 +220,7 @@ def test_the_studies_of_a_multirun_share_one_cap(submit, folder, until, logs):
     first, second = sorted(folder.iterdir())
     until(first, lambda: "exit=" in logs(first, "run.log"), pause=0.2)
     assert logs(first, "run.log").count("used the hours") == 2
-    assert spending([first])[0] >= 0.003 * 3600 and spending([second])[0] == 0
+    assert device_time_used([first])[0] >= 0.003 * 3600 and device_time_used([second])[0] == 0
     assert logs(first, "slurm-*").count("Ended (capped)") == 2
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, strategies as st
 
 import isoflop
 from isoflop.config.launcher import LauncherConfig
-from isoflop.files import shipped
+from isoflop.files import package_data
 from isoflop.planning.runs import by_job
 from isoflop.slurm.arrays import TimedTask, arrays
 from isoflop.slurm.commands import Limits, minutes_of
@@ -68,8 +68,8 @@ def test_a_dry_run_prints_the_shipped_scripts_and_writes_nothing(verb, cli, tmp_
     assert list(tmp_path.iterdir()) == [no_slurm]
     scripts = scripts_of(done.out)
     for name in ("prepare.sbatch", "train.sbatch", "finish.sbatch"):
-        assert scripts[name].strip() == (shipped("slurm") / name).read_text().strip()
-        assert str(shipped("slurm") / name) in scripts["submit.sh"]
+        assert scripts[name].strip() == (package_data("slurm") / name).read_text().strip()
+        assert str(package_data("slurm") / name) in scripts["submit.sh"]
     assert len(set(re.findall(r"--gres=gpu:h100:1 .*--time=(\d+)", scripts["submit.sh"]))) > (verb == "run")
 
 

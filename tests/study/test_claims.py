@@ -53,8 +53,8 @@ def test_device_time_adds_up_devices_and_stops_counting_a_dead_worker(tmp_path, 
     monkeypatch.setattr(device_time.time, "time", lambda: now[0])
     with device_time.metered(tmp_path, devices=2, since=990):
         now[0] += 3
-        assert device_time.spending([tmp_path]) == (26, 2)
+        assert device_time.device_time_used([tmp_path]) == (26, 2)
         shutil.copytree(tmp_path / "spent", tmp_path / "killed/spent")
     now[0] += 500
-    assert device_time.spending([tmp_path]) == (26, 0)
-    assert device_time.spending([tmp_path, tmp_path / "killed"]) == (46, 0)
+    assert device_time.device_time_used([tmp_path]) == (26, 0)
+    assert device_time.device_time_used([tmp_path, tmp_path / "killed"]) == (46, 0)

@@ -8,8 +8,8 @@ import torch
 
 import isoflop
 from isoflop.files import digest
-from isoflop.study.device_time import spending
-from isoflop.study.fallbacks import Fallback, blame_suspect, fallbacks_of, save_fallback
+from isoflop.study.device_time import device_time_used
+from isoflop.study.fallbacks import Fallback, fallbacks_of, record_crash_fallback, save_fallback
 from isoflop.study.folder import Study
 from isoflop.tracking.mirror import UploadLog
 from isoflop.training.device import describe
@@ -30,7 +30,7 @@ def plant(folder, damage, *names):
 def test_status_goes_on_and_counts_the_sound_entries(damage, cli, tmp_path):
     shutil.copytree(STORED, folder := tmp_path / "study")
     plant(folder, damage, "spent/a.json", "fallbacks/a.json", "failures/a.json", "claims/a.json")
-    assert spending([folder]) == spending([STORED])
+    assert device_time_used([folder]) == device_time_used([STORED])
     assert cli("status", folder).code == 0 and not isoflop.status(folder).active
 
 
@@ -39,7 +39,7 @@ def test_a_damaged_fallback_is_found_again_and_a_damaged_suspect_is_not_blamed(d
     fallback = Fallback(part="compile", device="a GPU", shape="width 8", cause="it crashed")
     save_fallback(tmp_path, fallback)
     plant(tmp_path, damage, *tmp_path.glob("fallbacks/*"), "suspect.json")
-    assert not blame_suspect(tmp_path, tmp_path / "suspect.json") and fallbacks_of(tmp_path) == []
+    assert not record_crash_fallback(tmp_path, tmp_path / "suspect.json") and fallbacks_of(tmp_path) == []
     save_fallback(tmp_path, fallback)
     assert fallbacks_of(tmp_path) == [fallback]
 

@@ -11,7 +11,7 @@ import pytest
 
 import isoflop
 from isoflop.planning.speed import LAUNCH_SECONDS
-from isoflop.study.device_time import spending
+from isoflop.study.device_time import device_time_used
 from isoflop.study.folder import Study
 
 pytestmark = pytest.mark.xdist_group("undisturbed")
@@ -130,7 +130,7 @@ def test_a_cap_holds_across_restarts(tmp_path, start, tiny):
     command.until(lambda: isoflop.status(folder).counts["done"])
     command.process.terminate()
     command.finish()
-    cap = f"sweep.max_hours={(spending([folder])[0] + LAUNCH_SECONDS + 1) / 3600}"
+    cap = f"sweep.max_hours={(device_time_used([folder])[0] + LAUNCH_SECONDS + 1) / 3600}"
     for _ in range(2):
         code, output = start(folder, "run", *endless, cap).finish()
         assert code == 0 and "raise sweep.max_hours" in output

@@ -12,7 +12,7 @@ from isoflop.advice.cost import Cost, Hardware, budget_of, cluster_of, cost_on
 from isoflop.advice.inputs import Number, amount, at_most_one, count, is_zero
 from isoflop.advice.question import Question, answer, solve
 from isoflop.advice.reliability import BORROWED_REPEATS, LawInfo, too_wide
-from isoflop.advice.tradeoffs import Cap, Choice, Repeats, Serving, choice
+from isoflop.advice.tradeoffs import Choice, Repeats, Serving, SizeCap, choice
 from isoflop.counts import format_count
 from isoflop.display import Displayed, data_frame
 from isoflop.errors import UserError
@@ -69,7 +69,7 @@ class Advice(Displayed):
     """The run that Kaplan et al. would choose, whose N leaves out the embeddings."""
     serving: Serving | None
     repeats: Repeats | None
-    cap: Cap | None
+    cap: SizeCap | None
     corpus_epochs: float | None
     """How many times the tokens would go through the study's own corpus."""
     cost: Cost

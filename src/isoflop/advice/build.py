@@ -17,7 +17,7 @@ from isoflop.config.recipe import RecipeConfig
 from isoflop.config.sweep import MAX_BUDGET
 from isoflop.counts import format_count, format_flops
 from isoflop.errors import UserError
-from isoflop.files import publish
+from isoflop.files import write_if_absent
 from isoflop.laws.allocation import smallest_size
 from isoflop.laws.law import Law
 from isoflop.laws.published import for_repeats
@@ -167,7 +167,7 @@ def export(model: Model, folder: str | os.PathLike[str]) -> Path:
             if (root / name).exists() and (root / name).read_bytes() != text.encode():
                 raise UserError(f"{root / name} exists and differs. Delete it, or --export to another folder.")
         for name, text in files.items():
-            publish(root / name, text)
+            write_if_absent(root / name, text)
     except OSError as error:
         raise UserError(f"Cannot write to {root}: {error.strerror}. --export to another folder.") from None
     return root / config

@@ -41,9 +41,11 @@ class LawInfo:
 
     def page(self, warnings: tuple[str, ...], *sections: Iterable[str]) -> str:
         """Lay out an answer. Its own warnings come first, since they decide how to read it, and the fit's last."""
-        own = (line for text in warnings if text not in self.warnings for line in wrap(f"Warning: {text}"))
+        count = len(warnings) - len(self.warnings)
+        own = (line for text in warnings[:count] for line in wrap(f"Warning: {text}"))
+        others = (text for text in self.warnings if text not in warnings[:count])
         source = wrap(f"Law: {self.name} ({self.source}). {counting_text(self.counting)}.")
-        return paragraphs(own, *sections, source, bullets("Warnings from the law's fit", self.warnings))
+        return paragraphs(own, *sections, source, bullets("Warnings from the law's fit", others))
 
 
 def too_wide(intervals: Mapping[str, Interval]) -> str | None:

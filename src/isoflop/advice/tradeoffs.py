@@ -44,7 +44,7 @@ class Repeats:
 
 
 @dataclass(frozen=True)
-class Cap:
+class SizeCap:
     max_params: float
     binds: bool
     loss_given_up: float
@@ -96,6 +96,6 @@ def repeats(law: Law, question: Question, run: Choice, unique_tokens: float) -> 
     return Repeats(unique_tokens, run.tokens / unique_tokens, float(effective), given_up)
 
 
-def cap(form: Form, question: Question, run: Choice, max_params: float) -> Cap:
+def cap(form: Form, question: Question, run: Choice, max_params: float) -> SizeCap:
     binds = question.params is None and run.params == max_params
-    return Cap(max_params, binds, _given_up(form, replace(question, max_params=None), run) if binds else 0.0)
+    return SizeCap(max_params, binds, _given_up(form, replace(question, max_params=None), run) if binds else 0.0)

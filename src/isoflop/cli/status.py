@@ -15,7 +15,7 @@ WATCH_SECONDS = 2
 
 def command(
     study: Annotated[Path, Argument(help="The study's folder.", show_default=False)],
-    watch: Annotated[bool, Option("--watch", help="Follow it until nothing is at work on it.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Follow it until it stops running.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Show what is done, running, queued and failed, the time left, and the minima so far.
@@ -48,4 +48,4 @@ def command(
     if not now.active and (log := Path(now.path, "logs", "run.log")).exists():
         print(f"\nThe output of the work done in the background is in {log}.")
     if not now.active and now.counts["queued"] + now.counts["failed"]:
-        print("\nNothing is at work on it. Type its command again to go on.")
+        print("\nIt is not running. Type its command again to go on.")

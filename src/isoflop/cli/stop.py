@@ -14,4 +14,4 @@ def command(study: Annotated[Path, Argument(help="The study's folder.", show_def
     if not stop(study):
         print("Some workers have not ended yet. They will at their next step; `isoflop status` shows them.")
         raise Exit(1)
-    print("Nothing is at work on the study. Type its command again to go on.")
+    print("The study is not running. Type its command again to go on.")

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 def command(
     study: Annotated[Path, Argument(help="The study's folder.", show_default=False)],
-    watch: Annotated[bool, Option("--watch", help="Keep W&B live until nothing is at work on the study.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep W&B live until the study stops running.")] = False,
     entity: Annotated[str | None, Option(help="A W&B team or user, in place of the study's wandb.entity.")] = None,
     project: Annotated[str | None, Option(help="A W&B project, in place of the study's wandb.project.")] = None,
 ) -> None:

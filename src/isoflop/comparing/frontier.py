@@ -124,7 +124,7 @@ def _trend(form: Form, runs: Runs, path: Runs, ladder: bool) -> tuple[Floats, Fl
     return at_runs @ basis, slopes(path) @ basis
 
 
-def _nearness(one: Runs, other: Runs) -> Floats:
+def _kernel(one: Runs, other: Runs) -> Floats:
     here, there = (np.log([_compute(at), at.tokens / at.params]).T / _REACH for at in (one, other))
     return np.asarray(np.exp(-np.sum((here[:, None] - there) ** 2, axis=2) / 2))
 
@@ -163,7 +163,7 @@ def _draw_shifts(
     height, height_on_path = (
         np.exp(np.clip(at - fitted.min(), 0, np.ptp(fitted))) for at in (fitted, np.log(path.loss))
     )
-    nearness, to_path, along_path = _nearness(runs, runs), _nearness(runs, path), _nearness(path, path)
+    nearness, to_path, along_path = _kernel(runs, runs), _kernel(runs, path), _kernel(path, path)
     alone, same_trunk = np.eye(len(runs)), runs.group[:, None] == runs.group
     same_seed = np.ones_like(nearness) if seeds is None else seeds[:, None] == seeds
 

@@ -24,7 +24,7 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 from isoflop.config.fields import from_plain, to_plain
 from isoflop.config.schema import Config
 from isoflop.errors import UserError
-from isoflop.files import shipped
+from isoflop.files import package_data
 
 MAX_STUDIES = 64
 GROUPS = ("experiment", "scale", "data", "model", "recipe", "launcher")
@@ -158,13 +158,13 @@ def _compose_plain(overrides: Sequence[str], config_dir: str | Path | None) -> t
     if config_dir is not None and not Path(config_dir).is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     # The user's folder is the main one, so that their file wins over a shipped one of the same name.
-    search = {"searchpath": [f"file://{shipped('conf')}"] if config_dir else []}
+    search = {"searchpath": [f"file://{package_data('conf')}"] if config_dir else []}
     root = {"defaults": ["_self_", "isoflop"], "hydra": search, **_defaults(Config)}
     ConfigStore.instance().store("isoflop_schema", root)
     # `+experiment=x` is how other Hydra programs take one, since theirs have no default.
     overrides = [re.sub(rf"^\+(?=({'|'.join(GROUPS)})=)", "", line) for line in overrides]
     try:
-        with hydra.initialize_config_dir(_absolute(config_dir or shipped("conf")), version_base="1.3"):
+        with hydra.initialize_config_dir(_absolute(config_dir or package_data("conf")), version_base="1.3"):
             composed = hydra.compose("isoflop_schema", list(overrides), return_hydra_config=True)
         chosen = dict(composed.hydra.runtime.choices)
         for file in (Path(config_dir, group, f"{chosen.get(group)}.yaml") for group in GROUPS) if config_dir else ():

@@ -9,7 +9,7 @@ from isoflop.config.data import DataConfig, Source
 from isoflop.config.fields import from_plain, record
 from isoflop.data import tokenizer
 from isoflop.data.sources import local
-from isoflop.files import digest, read_if_sound
+from isoflop.files import digest, try_read
 
 FORMAT = 2
 """Raise FORMAT with any change to which tokens a config gives, or their order. A study keeps the one it began with."""
@@ -152,7 +152,7 @@ def manifest_path(settings: dict[str, Any], cache_dir: Path) -> Path:
 
 
 def cached_manifest(settings: dict[str, Any], cache_dir: Path) -> Manifest | None:
-    return read_if_sound(manifest_path(settings, cache_dir), lambda content: from_plain(Manifest, json.loads(content)))
+    return try_read(manifest_path(settings, cache_dir), lambda content: from_plain(Manifest, json.loads(content)))
 
 
 def _estimate_tokens(config: DataConfig, name: str, source: Source, inventory: Inventory) -> int | None:

@@ -10,7 +10,7 @@ from isoflop.data.batches import sequences_by_source
 from isoflop.data.manifest import Manifest
 from isoflop.data.shingles import ODD, Hashes, HashSet
 from isoflop.data.store import Tokens, chunk_path, held_out_path, read_header, read_tokens
-from isoflop.files import read_if_sound, write_atomic
+from isoflop.files import try_read, write_atomic
 
 FILE = "overlap.json"
 WINDOW_BYTES = 64
@@ -66,7 +66,7 @@ def _sample(tokens: Tokens, hasher: _RollingHash) -> Hashes:
 
 
 def read_overlap(study: Path) -> Overlap | None:
-    return read_if_sound(study / FILE, lambda content: from_plain(Overlap, json.loads(content)))
+    return try_read(study / FILE, lambda content: from_plain(Overlap, json.loads(content)))
 
 
 def measure_overlap(

@@ -9,7 +9,7 @@ from isoflop.fitting.forecast import CONSTANTS, USUAL_GAMMA, ForecastFit, fit_fo
 from isoflop.fitting.identifiability import shows_expert_gain, why_degenerate, why_too_few, why_unfit
 from isoflop.fitting.noise import MOST_RESAMPLED, exponent_intervals
 from isoflop.fitting.parametric import point_fit
-from isoflop.fitting.profiles import VAGUE, Minimum, budget_minima
+from isoflop.fitting.profiles import MAX_LOG_SD, Minimum, budget_minima
 from isoflop.fitting.result import Forecast
 from isoflop.fitting.runs import Runs, records
 from isoflop.laws.form import Z95, Form
@@ -98,7 +98,7 @@ def top_minimum(runs: Runs) -> tuple[float, Minimum] | None:
 
 
 def _is_sharp(minimum: Minimum) -> bool:
-    return minimum.bracketed and (minimum.log_sd or 0) < VAGUE
+    return minimum.bracketed and (minimum.log_sd or 0) < MAX_LOG_SD
 
 
 def _splits(runs: Runs) -> list[tuple[Runs, Runs]]:

@@ -13,7 +13,7 @@ from isoflop.fitting.curves import Series
 from isoflop.fitting.identifiability import shows_expert_gain
 from isoflop.fitting.noise import MOST_RESAMPLED
 from isoflop.fitting.parametric import Constraints, point_fit
-from isoflop.fitting.profiles import VAGUE
+from isoflop.fitting.profiles import MAX_LOG_SD
 from isoflop.fitting.result import Diagnostic, ExcludedRun, Fit, Forecast, Kind, series_name
 from isoflop.fitting.runs import Runs, cells, means
 from isoflop.fitting.screen import isolated
@@ -40,6 +40,8 @@ _CURVE_PROBLEMS = {
 
 
 def diagnose(fit: Fit, table: RunTable, runs: Runs, series: Sequence[Series]) -> Iterator[Diagnostic]:
+    if fit.forecast and (failed := fit.law.failed_check()):
+        yield Diagnostic("check_failed", failed)
     yield from _agreement(fit, series[0])
     yield from _kinds(runs)
     yield from _unbounded(fit)
@@ -132,7 +134,7 @@ def _curves(series: Series, noise: float | None) -> Iterator[Diagnostic]:
     for problem, sentence in _CURVE_PROBLEMS.items():
         if budgets := [budget for budget, minimum in series.minima.items() if minimum.problem == problem]:
             yield Diagnostic("not_bracketed", sentence.format(listed(budgets)))
-    if vague := [budget for budget, minimum in series.minima.items() if (minimum.log_sd or 0) > VAGUE]:
+    if vague := [budget for budget, minimum in series.minima.items() if (minimum.log_sd or 0) > MAX_LOG_SD]:
         cause = f"Seed noise of {noise:.2g} in the loss" if noise else "Noise"
         yield Diagnostic(
             "noisy_minimum",

@@ -44,11 +44,13 @@ def fit_and_save(table: RunTable, out: str | os.PathLike[str] | None, options: O
     is_partial = options.get("held_out") or options.get("where") or options.get("columns")
     if (folder := Path(out).expanduser() if out else None if is_partial else table.folder) is None:
         return result
-    result = save_fit(result, folder)
     if table.source.startswith(SCHEME):  # a project changes, and this is what was fitted
         columns = {str(name): table.text(str(name)) for name in table.frame}
-        write_csv(folder / "table.csv", list(columns), records(dict, **columns))
-    return result
+        try:
+            write_csv(folder / "table.csv", list(columns), records(dict, **columns))
+        except OSError as error:
+            raise UserError(f"Cannot write in {folder}: {error.strerror}. Give --out another folder.") from error
+    return save_fit(result, folder)
 
 
 def refit(study: Path, save: bool = True) -> Fit:
@@ -61,9 +63,7 @@ def refit(study: Path, save: bool = True) -> Fit:
     result = analyse(_read(study, options), options)
     if save:
         return save_fit(result, study)
-    note = (
-        f"The study's runs have changed since its {FIT_FILE}, so it was fitted again. `isoflop report` saves this fit."
-    )
+    note = f"The study has runs that its {FIT_FILE} lacks, so it was fitted again. `isoflop report` saves this fit."
     return replace(result, warnings=(*result.warnings, Diagnostic("refitted", note)))
 
 

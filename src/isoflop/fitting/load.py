@@ -21,7 +21,7 @@ def load_law(law: LawLike) -> Law:
     """Load a published law by name, or the law of a study, of another folder that holds fit.json, or of such a file.
 
     A fit gives its forecast, or its Approach 3 law if the path is followed by #parametric. A published name wins over
-    a folder of that name; write ./hoffmann for the folder. A study that has gained or lost runs since its fit.json is
+    a folder of that name; write ./hoffmann for the folder. A study that has gained runs since its fit.json is
     fitted again, with a warning, and nothing in it is written.
     """
     if isinstance(law, Law):
@@ -36,20 +36,20 @@ def load_law(law: LawLike) -> Law:
     if not path.exists():
         raise UserError(f"There is no law {str(law)!r}. Give a study, a {FIT_FILE}, or one of {', '.join(PUBLISHED)}.")
     fit = read_fit(path)
-    if fit.study and fit.folder and (fit.folder / "study.json").is_file() and not is_current(fit, fit.folder):
+    if fit.study and fit.folder and (fit.folder / "study.json").is_file() and lacks_runs(fit, fit.folder):
         from isoflop.fitting.fit import refit
 
         fit = refit(fit.folder, save=False)
     return fit.parametric_law if os.fspath(law).endswith(PARAMETRIC) else fit.law
 
 
-def is_current(fit: "Fit", study: Path) -> bool:
-    """Tell whether a fit is of the very runs that a study has finished. Results never change, so their ids suffice."""
+def lacks_runs(fit: "Fit", study: Path) -> bool:
+    """Tell whether a study has finished runs that a fit has not seen. It goes by their ids, and reads no result."""
     with suppress(OSError, ValueError, LookupError, TypeError):  # opening the study will name the damage
         if fit.study and fit.study.uid == json.loads((study / "study.json").read_bytes())["uid"]:
             lacks_checks = fit.study.checks is None
             known = {run.run for run in fit.runs}
-            known |= {run.run for run in fit.excluded if run.run and not (lacks_checks and run.kind == "role")}
+            known |= {run.run for run in fit.excluded if not (lacks_checks and run.kind == "role")}
             finished = {file.parent.name for file in study.glob("runs/*/result.json")}
-            return known <= finished and len(finished - known) == fit.run_count - len(fit.runs)
-    return False
+            return len(finished - known) > fit.run_count - len(fit.runs)  # a long fit lists only some of its runs
+    return True

@@ -16,7 +16,7 @@ from isoflop.fitting.runs import Runs, as_6nd, levels, means
 from isoflop.laws.form import Floats, floats
 
 NEAR = 3.0  # a true curve is lopsided, so a parabola through sizes further than this from the best one is biased
-VAGUE = 0.25  # a `log_sd` above this leaves the best size open by more than 1.6x either way
+MAX_LOG_SD = 0.25  # a `log_sd` above this leaves the best size open by more than 1.6x either way
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ Code = Literal[
     "narrow_span",
     "no_backtest",
     "backtest_missed",
+    "check_failed",
     "structured_residuals",
     "not_bracketed",
     "noisy_minimum",

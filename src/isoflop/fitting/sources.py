@@ -1,7 +1,7 @@
 """Reads a study or a table into the columns that a fit starts from."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from isoflop.errors import UserError
 from isoflop.fitting.identifiability import unexplained
-from isoflop.fitting.runs import Ints, Runs, combined, levels
+from isoflop.fitting.runs import Ints, Runs, combined, levels, records
 from isoflop.laws.form import Floats
 from isoflop.laws.law import NATS
+from isoflop.laws.uncertainty import CheckRun
 from isoflop.study.provenance import Provenance
 from isoflop.tables import filters
 from isoflop.tables.read import FILTERED, Dropped, Table, read_table
@@ -110,8 +111,15 @@ def _read_study(path: Path, columns: Mapping[str, str], where: Mapping[str, str]
     loss = f"loss_{held_out}" if held_out and len(sets) > 1 else "loss"
     # --column asks for the rows to be read in another way, with units and scales, as only the table reader can.
     table = read_table(rows, {"loss": loss, **columns}, where) if columns else _study_table(rows, loss, where)
-    table = replace(table, source=f"study {provenance.name}")
-    return RunTable(**vars(table), name=provenance.name, study=provenance, folder=study.path)
+    runs = RunTable(**vars(replace(table, source=f"study {provenance.name}")), name=provenance.name, folder=study.path)
+    return replace(runs, study=provenance._replace(checks=_checks_as_read(provenance.checks or (), runs)))
+
+
+def _checks_as_read(checks: Sequence[CheckRun], table: RunTable) -> tuple[CheckRun, ...]:
+    """Give each check run the table's own loss and counts, which may be of another held-out set or unit."""
+    columns = {name: table.column(name) for name in ("params", "tokens", "flops", "loss")}
+    rows: dict[str, dict[str, Any]] = dict(zip(table.text("run"), records(dict, **columns), strict=True))
+    return tuple(check._replace(**rows[check.run]) for check in checks if check.run in rows)
 
 
 def _study_table(rows: pd.DataFrame, loss: str, where: Mapping[str, str]) -> Table:

@@ -13,7 +13,7 @@ from isoflop.errors import UserError
 from isoflop.files import digest
 from isoflop.launch.devices import devices_for
 from isoflop.launch.process import Worker, launch_of
-from isoflop.study.fallbacks import blame_suspect, fallbacks_of, save_fallback
+from isoflop.study.fallbacks import fallbacks_of, record_crash_fallback, save_fallback
 from isoflop.study.folder import Study
 from isoflop.study.records import Failure
 from isoflop.study.tasks import GRACE_SECONDS, ExitReason, Outcome, Task
@@ -157,7 +157,7 @@ class Pool:
     def _on_lost_worker(self, worker: Worker, task: Task, what: str) -> ExitReason | None:
         tail = worker.log_tail()
         self._retire(worker)
-        if blame_suspect(Path(task.study), task.suspect_file):
+        if record_crash_fallback(Path(task.study), task.suspect_file):
             self._queue.insert(0, task)  # this is no try: the next worker takes a slower path
             return None
         if task.probe:

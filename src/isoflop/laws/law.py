@@ -168,7 +168,7 @@ class Law(Displayed):
                     per_decade = max(per_decade, abs(math.log(run.loss / predicted)) / math.log10(distance))
         return replace(self, checks=tuple(checks), error=replace(self.error, loss_per_decade=per_decade))
 
-    def failed_check(self, flops: float) -> str | None:
+    def failed_check(self, flops: float = math.inf) -> str | None:
         """Say why an answer at this budget is unreliable, if it is beyond the runs and a check there has failed."""
         failed = next((check for check in self.checks if not check.held), None)
         if failed is None or self.distance(flops) <= _ROUNDING:

@@ -14,7 +14,7 @@ from isoflop.errors import UserError
 from isoflop.fitting.curves import all_series
 from isoflop.fitting.fit import refit
 from isoflop.fitting.fit_file import read_fit
-from isoflop.fitting.load import is_current
+from isoflop.fitting.load import lacks_runs
 from isoflop.fitting.result import Fit, Profile, SeriesLabel
 from isoflop.fitting.runs import Runs
 from isoflop.fitting.screen import select_runs
@@ -24,7 +24,7 @@ from isoflop.planning.runs import Run
 from isoflop.reporting.status import States
 from isoflop.study import table
 from isoflop.study.checks import Check, checks
-from isoflop.study.device_time import spending
+from isoflop.study.device_time import device_time_used
 from isoflop.study.folder import Study
 from isoflop.study.provenance import Provenance
 from isoflop.study.records import Result
@@ -140,7 +140,7 @@ def of_study(study: Study) -> Contents:
         contents = Contents("", no_fit=str(error).replace(str(study.path), study.path.name))
         with suppress(UserError):
             contents = replace(contents, runs=select_runs(read_runs(study.path))[0])
-    seconds, _ = spending([study.path])
+    seconds, _ = device_time_used([study.path])
     return replace(
         contents, name=study.identity.name, study=study, states=states, checks=checks(study), device_seconds=seconds
     )
@@ -148,7 +148,9 @@ def of_study(study: Study) -> Contents:
 
 def _current_fit(study: Study) -> Fit:
     with suppress(UserError):  # there is no fit yet, or a damaged one
-        if is_current(fit := read_fit(study.path), study.path):
+        fit = read_fit(study.path)
+        now = read_runs(study.path, *map(fit.options.get, ("columns", "where", "held_out")))
+        if fit.digest == now.digest and not lacks_runs(fit, study.path):
             return fit
     return refit(study.path)
 

@@ -35,6 +35,10 @@ def _folder_for(source: Law | Fit, out: str | os.PathLike[str] | None) -> Path:
     fit = source.fit if isinstance(source, Law) else source
     if fit is None:
         raise UserError(f"{source.name} is a published law, which has no runs to report on. Its plot() draws it.")
+    if isinstance(source, Law) and source != fit.law:
+        raise UserError(f"A report gives a fit's forecast, and {source.name} is another law. Give report its `fit`.")
+    if out and Study.exists(Path(out).expanduser()):
+        raise UserError(f"{out} is a study, which has a fit and a report of its own. Give another `out`.")
     with suppress(UserError):  # its folder may be gone
         if not out and fit.folder and read_fit(fit.folder).document() == fit.document():
             return fit.folder

@@ -9,7 +9,7 @@ from isoflop.counts import format_count, format_duration, format_flops
 from isoflop.display import Displayed
 from isoflop.fitting.profiles import budget_minimum
 from isoflop.planning.runs import Run, by_job, own_steps
-from isoflop.study.device_time import spending
+from isoflop.study.device_time import device_time_used
 from isoflop.study.fallbacks import fallbacks_of
 from isoflop.study.folder import Study
 from isoflop.study.records import Result, Status as RunStatus
@@ -101,7 +101,7 @@ def summarise(study: Study, states: States) -> Status:
     left = {run.id: min(own[run.id], run.steps - at.get(run.id, 0)) for run, _, result in states if not result}
     step_flops = {run.id: run.flops / run.steps for run, _, _ in states}
     planned = sum(own[run] * step_flops[run] for run in own)
-    seconds, devices = spending([study.path])
+    seconds, devices = device_time_used([study.path])
     failures, failed_jobs = study.failures(), by_job(run for run, state, _ in states if state == "failed")
     return Status(
         name=study.identity.name,

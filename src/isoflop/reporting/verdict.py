@@ -202,9 +202,7 @@ def next_steps(contents: Contents) -> Iterator[Step]:
     tally, law = _tally(contents), contents.law
     again = "type the study's own isoflop run command again"
     if left := tally["running"] + tally["queued"] + tally["failed"]:
-        yield Step(
-            f"Finish the {plural(left, 'run')} left. If nothing is at work on the study, {again}.", "isoflop status ."
-        )
+        yield Step(f"Finish the {plural(left, 'run')} left. If the study is not running, {again}.", "isoflop status .")
     elif unknown := _open_budgets(contents):
         how = f" To have them chosen for you, {again} with sweep.adaptive=true." if contents.study else ""
         yield Step(f"Train sizes on both sides of the best one at {_listed(unknown)}.{how}")

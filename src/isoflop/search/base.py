@@ -31,7 +31,7 @@ class Search(ABC):
     request: Request
     study: Study
 
-    isoflop_runs: ClassVar[bool] = True
+    is_sweep: ClassVar[bool] = True
     """Whether its runs follow the recipe along isoFLOP curves. Their speeds are then cached, and a report written."""
     replaces_request: ClassVar[bool] = True
     """Whether it becomes the study's current request, which drops the unfinished runs of the one before."""

@@ -56,12 +56,12 @@ class CellSearch:
     def _new(self, cells: Sequence[Cell]) -> list[Cell]:
         return [cell for cell in cells if cell not in self.losses and cell.lr in RATES and cell.batch in self.batches]
 
-    def optimum(self) -> "Optimum | None":
+    def optimum(self) -> "BestSetting | None":
         if (best := self.best) is None:
             return None
         lr = self._vertex(best.moved(lr=-1), best, best.moved(lr=1))
         batch = self._vertex(best.moved(batch=-1), best, best.moved(batch=1))
-        return Optimum(best.lr + (lr or 0), best.batch + (batch or 0), lr is not None, batch is not None)
+        return BestSetting(best.lr + (lr or 0), best.batch + (batch or 0), lr is not None, batch is not None)
 
     def _vertex(self, below: Cell, best: Cell, above: Cell) -> float | None:
         """The offset from `best` of the parabola's minimum, half a step at most. It is None at an edge of the grid."""
@@ -77,7 +77,7 @@ def _around(cell: Cell) -> list[Cell]:
 
 
 @dataclass(frozen=True)
-class Optimum:
+class BestSetting:
     """The best rate and batch in doublings, and whether each has a trained neighbour on both sides."""
 
     lr: float

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from isoflop.counts import format_count, format_flops
-from isoflop.fitting.profiles import NEAR, VAGUE, Minimum, budget_minimum
+from isoflop.fitting.profiles import MAX_LOG_SD, NEAR, Minimum, budget_minimum
 from isoflop.laws.form import Z95
 
 SPREAD = 1.7
@@ -75,11 +75,11 @@ def place(curves: Iterable[Curve], tokens_per_param: float, ahead: bool = False)
             if placements and curve.budget > REACH * max(found, default=0) and not ahead:
                 break
             placements.append(_first_sizes(curve, found, tokens_per_param, wide=not (found or placements)))
-        elif sound := _sound_runs(curve):
+        elif sound := _inliers(curve):
             params, losses = zip(*sound, strict=True)
             scatters += filter(None, [budget_minimum(params, losses).noise])
             minimum = budget_minimum(params, losses, float(np.median(scatters[-RECENT:])) if scatters else None)
-            tolerance = min(max(TIGHT, LOOSER_PER_DECADE * math.log10(curve.budget / ordered[0].budget)), VAGUE)
+            tolerance = min(max(TIGHT, LOOSER_PER_DECADE * math.log10(curve.budget / ordered[0].budget)), MAX_LOG_SD)
             if open_sides := [side for side in SIDES if not _beside(params, minimum.params, side)]:
                 placements += _bracket(curve, minimum.params, open_sides, strides=1 if found else 2)
             elif not minimum.bracketed or (minimum.log_sd or 0) > tolerance:
@@ -89,7 +89,7 @@ def place(curves: Iterable[Curve], tokens_per_param: float, ahead: bool = False)
     return placements
 
 
-def _sound_runs(curve: Curve) -> list[tuple[float, float]]:
+def _inliers(curve: Curve) -> list[tuple[float, float]]:
     finite = [(size, loss) for size, loss in curve.runs if math.isfinite(loss)]
     best, least = min(finite, key=lambda run: run[1], default=(1, 1))
     return [(size, loss) for size, loss in finite if loss <= OUTLIER * least or not 1 / NEAR < size / best < NEAR]

@@ -18,9 +18,9 @@ from isoflop.config.fields import to_plain
 from isoflop.config.recipe import RecipeConfig, Rule
 from isoflop.counts import format_count, format_factor
 from isoflop.errors import UserError
-from isoflop.files import publish
+from isoflop.files import write_if_absent
 from isoflop.search.base import Findings, Search
-from isoflop.search.lr_batch import CellSearch, Correction, Optimum, correct
+from isoflop.search.lr_batch import BestSetting, CellSearch, Correction, correct
 from isoflop.search.tune_sizes import TunedSize, by_size
 from isoflop.text import paragraphs, table
 
@@ -49,7 +49,7 @@ def write_recipe(search: Search, found: Mapping[TunedSize, CellSearch]) -> Findi
     return Findings(paragraphs(table(_rows(found), HEADER), [*_warnings(found), *described], usage), recipe=file)
 
 
-def _fit(key: str, optima: Mapping[TunedSize, Optimum]) -> tuple[Rule, Correction]:
+def _fit(key: str, optima: Mapping[TunedSize, BestSetting]) -> tuple[Rule, Correction]:
     first = next(iter(optima))
     start = by_size(first.config, key, first)
     correction = correct(
@@ -136,7 +136,7 @@ def _publish(folder: Path, recipe: RecipeConfig) -> Path:
         plain = to_plain(recipe) | {"name": file.stem}
         plain |= {key: to_plain(getattr(recipe, key), defaults=False) for key in (*TITLES, "warmup_tokens")}
         text = "# Written by `isoflop tune`.\n" + yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)
-        if (not file.exists() and publish(file, text)) or file.read_bytes() == text.encode():
+        if (not file.exists() and write_if_absent(file, text)) or file.read_bytes() == text.encode():
             return file
 
 

@@ -55,7 +55,7 @@ def _each_study(typed: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 class TuneSearch(Search):
-    isoflop_runs = False
+    is_sweep = False
 
     def next_round(self, earlier: Sequence[Round]) -> Round | None:
         found = self._searches(earlier)
@@ -96,7 +96,7 @@ class TuneSearch(Search):
         runs = [run for round_ in rounds for run in round_.runs]
         if not (study and rounds and cls(request, study)._has_ended()):
             for size in sizes:
-                runs += _stand_ins(size, data.id, runs, scan=size is sizes[0])
+                runs += _placeholder_runs(size, data.id, runs, scan=size is sizes[0])
         plan = dataclasses.replace(sweep, runs=runs, missing=study.missing(runs) if study else runs)
         return dataclasses.replace(plan, summary=list(_summary(plan, sweep)), warnings=list(_warnings(plan, sizes)))
 
@@ -121,7 +121,7 @@ def _reason(size: TunedSize, search: CellSearch, count: int) -> str:
     )
 
 
-def _stand_ins(size: TunedSize, data_id: str, decided: Sequence[Run], scan: bool) -> list[Run]:
+def _placeholder_runs(size: TunedSize, data_id: str, decided: Sequence[Run], scan: bool) -> list[Run]:
     """Make up the undecided runs of a typical search, which is one whose best cell moves once."""
     count = 3 * scan + (8 if size.config.tune.batch else 4)
     typical = size.runs(data_id, [size.start.moved(lr=-step) for step in range(count)])

@@ -32,7 +32,7 @@ class SlurmLauncher:
         on_login_node = self._after is None  # it has the network, and the jobs have the CPUs
         for search, runs in due:
             prepare_tokens(search.config, search.study.manifest, runs, download_only=on_login_node)
-            if on_login_node and search.isoflop_runs:
+            if on_login_node and search.is_sweep:
                 download_ahead(search.config, search.study.manifest, runs)
         for tries in range(1, ROOM_TRIES + 1):
             try:

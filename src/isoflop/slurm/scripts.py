@@ -8,7 +8,7 @@ from pathlib import Path
 
 from isoflop.config.launcher import LauncherConfig
 from isoflop.errors import UserError
-from isoflop.files import shipped
+from isoflop.files import package_data
 from isoflop.slurm.arrays import Array, cpu_options, train_options
 from isoflop.slurm.commands import Limits
 from isoflop.slurm.submission import FINISH, PREPARE, Submission
@@ -30,7 +30,7 @@ submit() {
 
 
 def sbatch_script(name: str) -> Path:
-    return shipped("slurm") / f"{name}.sbatch"
+    return package_data("slurm") / f"{name}.sbatch"
 
 
 def check_setup(launcher: LauncherConfig) -> None:

@@ -21,7 +21,7 @@ from isoflop.slurm.submission import task_file
 from isoflop.study.device_time import is_spent
 from isoflop.study.folder import Study
 from isoflop.study.records import Failure
-from isoflop.study.storage import load, load_if_sound, save
+from isoflop.study.storage import load, save, try_load
 from isoflop.study.tasks import ExitReason, Task
 
 END_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
@@ -44,7 +44,7 @@ class Attempt:
 
 
 def latest_attempt(task_json: Path) -> Attempt:
-    return load_if_sound(task_json.with_suffix(".attempt"), Attempt) or Attempt()
+    return try_load(task_json.with_suffix(".attempt"), Attempt) or Attempt()
 
 
 STALLED = Failure(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from isoflop.files import publish, write_atomic
+from isoflop.files import write_atomic, write_if_absent
 
 BEAT_SECONDS = 5.0
 LAPSE_SECONDS = 90.0
@@ -86,7 +86,7 @@ def hold(path: Path) -> Iterator[bool]:
     mine = _mine(path)
     if path.exists() and holder(path) is None:
         path.unlink(missing_ok=True)
-    if not publish(path, json.dumps(asdict(mine))):
+    if not write_if_absent(path, json.dumps(asdict(mine))):
         yield False
         return
     try:

@@ -12,7 +12,7 @@ from isoflop.config.fields import record
 from isoflop.planning.speed import LAUNCH_SECONDS
 from isoflop.study.claims import BEAT_SECONDS, heartbeat
 from isoflop.study.folder import Study
-from isoflop.study.storage import load_if_sound, save
+from isoflop.study.storage import save, try_load
 from isoflop.study.tasks import Cap
 
 
@@ -41,7 +41,7 @@ def metered(study: Path, devices: int, since: float) -> Iterator[None]:
             running = False
 
 
-def spending(studies: Iterable[Path]) -> tuple[float, int]:
+def device_time_used(studies: Iterable[Path]) -> tuple[float, int]:
     """The device-seconds used up to now, and the number of devices that are adding to them.
 
     A damaged entry counts as nothing, until the next beat of its worker if that is alive.
@@ -49,7 +49,7 @@ def spending(studies: Iterable[Path]) -> tuple[float, int]:
     seconds, devices, now = 0.0, 0, time.time()
     for study in studies:
         for file in study.glob("spent/*.json"):
-            if entry := load_if_sound(file, _Entry):
+            if entry := try_load(file, _Entry):
                 live = entry.running and now - entry.until < 2 * BEAT_SECONDS
                 seconds += entry.devices * ((now if live else entry.until) - entry.since)
                 devices += entry.devices * live
@@ -57,12 +57,12 @@ def spending(studies: Iterable[Path]) -> tuple[float, int]:
 
 
 def spent_seconds(study: Study | None) -> float:
-    return spending([study.path])[0] if study else 0.0
+    return device_time_used([study.path])[0] if study else 0.0
 
 
 def is_spent(cap: Cap | None) -> bool:
     """Whether work that has begun has too little time left to be worth starting another worker."""
     if cap is None:
         return False
-    spent, _ = spending(map(Path, cap.studies))
+    spent, _ = device_time_used(map(Path, cap.studies))
     return spent > 0 and spent + LAUNCH_SECONDS > cap.seconds

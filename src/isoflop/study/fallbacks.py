@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Literal
 
 from isoflop.config.fields import record
-from isoflop.files import digest, publish
+from isoflop.files import digest, write_if_absent
 from isoflop.planning.speed import EAGER_SLOWDOWN
-from isoflop.study.storage import load_if_sound, save, to_json
+from isoflop.study.storage import save, to_json, try_load
 
 Part = Literal["compile", "cuda_graph"]
 """Each part is named as the key of `train` that turns it off."""
@@ -41,13 +41,13 @@ class Fallback:
 def save_fallback(study: Path, fallback: Fallback) -> None:
     """Record a fallback, unless an earlier cause is recorded for the same part and device."""
     file = study / "fallbacks" / f"{fallback.part}-{digest(fallback.device)}.json"
-    if not publish(file, to_json(fallback)) and load_if_sound(file, Fallback) is None:
+    if not write_if_absent(file, to_json(fallback)) and try_load(file, Fallback) is None:
         save(file, fallback)
 
 
 def fallbacks_of(study: Path) -> list[Fallback]:
     """Read a study's fallbacks. A damaged one is left out, since the self-check finds it again."""
-    return [fallback for file in sorted(study.glob("fallbacks/*.json")) if (fallback := load_if_sound(file, Fallback))]
+    return [fallback for file in sorted(study.glob("fallbacks/*.json")) if (fallback := try_load(file, Fallback))]
 
 
 def note_suspect(file: Path, fallback: Fallback) -> None:
@@ -55,9 +55,9 @@ def note_suspect(file: Path, fallback: Fallback) -> None:
     save(file, fallback)
 
 
-def blame_suspect(study: Path, file: Path) -> bool:
+def record_crash_fallback(study: Path, file: Path) -> bool:
     """Save the fallback that a dead worker noted in `file`, and say whether there was one."""
-    if suspect := load_if_sound(file, Fallback):
+    if suspect := try_load(file, Fallback):
         save_fallback(study, suspect)
         file.unlink()
     return suspect is not None

@@ -14,14 +14,14 @@ from isoflop.config.fields import from_plain, to_plain
 from isoflop.config.schema import Config
 from isoflop.data.manifest import Manifest
 from isoflop.errors import UserError
-from isoflop.files import publish, write_atomic, write_csv
+from isoflop.files import write_atomic, write_csv, write_if_absent
 from isoflop.laws.uncertainty import CheckRun
 from isoflop.planning.runs import Run
 from isoflop.planning.tokens import fresh_tokens
 from isoflop.study import claims, table
 from isoflop.study.provenance import DataProvenance, Provenance
 from isoflop.study.records import FORMAT, Failure, Identity, Point, Progress, Result, Round, Status
-from isoflop.study.storage import load, load_if_sound, save, to_json
+from isoflop.study.storage import load, save, to_json, try_load
 
 T = TypeVar("T")
 
@@ -79,8 +79,8 @@ class Study:
             model=config.model,
             recipe=config.recipe,
         )
-        publish(path / "tokenizers" / f"{manifest.tokenizer_id}.json", tokenizer.read_bytes())
-        publish(path / "study.json", json.dumps(to_plain(identity), indent=1))
+        write_if_absent(path / "tokenizers" / f"{manifest.tokenizer_id}.json", tokenizer.read_bytes())
+        write_if_absent(path / "study.json", json.dumps(to_plain(identity), indent=1))
         return cls.open(path)
 
     @property
@@ -131,7 +131,9 @@ class Study:
             if sum(earlier.plan == round_.plan for earlier in rounds) > after:
                 return
             number = 1 + max((int(file.stem) for file in self.path.glob("rounds/[0-9]*.json")), default=0)
-            if len(self.rounds()) == len(rounds) and publish(self.path / f"rounds/{number:05}.json", to_json(round_)):
+            if len(self.rounds()) == len(rounds) and write_if_absent(
+                self.path / f"rounds/{number:05}.json", to_json(round_)
+            ):
                 return
 
     def runs(self) -> list[Run]:
@@ -168,7 +170,7 @@ class Study:
         if weights is not None:
             write_atomic(self.weights_file(run), weights)
         save(self.run_dir(run) / "curve.json", Progress(run=run.id, step=run.steps, curve=tuple(curve)))
-        publish(self.run_dir(run) / "result.json", to_json(result))
+        write_if_absent(self.run_dir(run) / "result.json", to_json(result))
 
     def curve(self, run: Run) -> tuple[Point, ...]:
         """The run's curve from step 0, trunk included, as far as it has got. A resume repeats no step in it."""
@@ -205,7 +207,7 @@ class Study:
 
     def progress(self, job: str) -> Progress | None:
         # It is only for show, and a power cut can leave it cut short.
-        return load_if_sound(self.job_dir(job) / "progress.json", Progress)
+        return try_load(self.job_dir(job) / "progress.json", Progress)
 
     def save_failure(self, job: str, failure: Failure) -> None:
         save(self.path / "failures" / f"{job}.json", failure)
@@ -219,7 +221,7 @@ class Study:
     def failures(self) -> dict[str, Failure]:
         """The failures by job. A job whose record is damaged counts as one that has yet to be tried."""
         files = self.path.glob("failures/*.json")
-        return {file.stem: failure for file in files if (failure := load_if_sound(file, Failure))}
+        return {file.stem: failure for file in files if (failure := try_load(file, Failure))}
 
     # Views
 

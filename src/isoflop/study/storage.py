@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from isoflop.config.fields import from_plain, to_plain
 from isoflop.errors import UserError
-from isoflop.files import read_if_sound, write_atomic
+from isoflop.files import try_read, write_atomic
 
 T = TypeVar("T")
 
@@ -27,6 +27,6 @@ def load(file: Path, cls: type[T], remedy: str = "") -> T:
         raise UserError(f"{file} is damaged. {remedy}".rstrip()) from None
 
 
-def load_if_sound(file: Path, cls: type[T]) -> T | None:
+def try_load(file: Path, cls: type[T]) -> T | None:
     """Read a record that work can go on without, or return None if it is missing or damaged."""
-    return read_if_sound(file, lambda content: from_plain(cls, json.loads(content)))
+    return try_read(file, lambda content: from_plain(cls, json.loads(content)))

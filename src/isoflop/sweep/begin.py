@@ -98,14 +98,14 @@ def _plan_and_pin(
     manifests = [
         _pinned(config, study) if study else next(made) for config, study in zip(configs, studies, strict=True)
     ]
-    if any(map(_misjudged, surveys, manifests)):
+    if any(map(_estimate_was_off, surveys, manifests)):
         same_models = all(data.vocab_size == each.vocab_size for data, each in zip(surveys, manifests, strict=True))
         plans, more = _plans(requests, list(map(survey_of, manifests)), studies, may_train_here, timed=same_models)
         fallbacks = more or fallbacks
     return plans, studies, manifests, fallbacks
 
 
-def _misjudged(data: Survey, manifest: Manifest) -> bool:
+def _estimate_was_off(data: Survey, manifest: Manifest) -> bool:
     """Whether the survey guessed at a tokenizer that did not exist yet, or missed that the text repeats itself."""
     return not data.tokens_known or any(source.distinct_share < 1 for source in manifest.sources)
 

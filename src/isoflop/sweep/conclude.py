@@ -72,11 +72,11 @@ def conclude(search: Search, reason: ExitReason) -> SweepResult:
     try:
         if reason != "disk_full":
             study.write_table()
-            if search.isoflop_runs:
+            if search.is_sweep:
                 _cache_rates(search)
         if reason in ("done", "capped"):
             found = search.findings()
-            if search.isoflop_runs:
+            if search.is_sweep:
                 problem = _report(study)
     except (OSError, UserError) as error:
         cause = error if isinstance(error, OSError) else error.__cause__

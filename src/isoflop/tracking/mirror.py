@@ -14,7 +14,7 @@ from urllib.parse import quote
 import wandb
 
 from isoflop.errors import one_line
-from isoflop.files import digest, read_if_sound, write_atomic
+from isoflop.files import digest, try_read, write_atomic
 from isoflop.planning.runs import Run
 from isoflop.study import table
 from isoflop.study.claims import hold
@@ -42,7 +42,7 @@ class UploadLog:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        found = {file.name: read_if_sound(file, bytes.decode) for file in folder.glob("[!.]*")}
+        found = {file.name: try_read(file, bytes.decode) for file in folder.glob("[!.]*")}
         self.entries = {name: value for name, value in found.items() if value and value.isprintable()}
 
     def write(self, name: str, value: str) -> None:

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils import logging
 
 from isoflop.errors import UserError
-from isoflop.files import filling
+from isoflop.files import staged_directory
 from isoflop.planning.runs import Run
 from isoflop.study.folder import Study
 from isoflop.training.model import load_model
@@ -50,7 +50,7 @@ def export(study: str | os.PathLike[str], out: str | os.PathLike[str], run: str 
         config.bos_token_id = config.eos_token_id = end
     logging.disable_progress_bar()
     try:
-        with filling(folder) as staged:
+        with staged_directory(folder) as staged:
             model.save_pretrained(staged)
             tokenizer.save_pretrained(staged)
     except Exception as error:

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 
 from isoflop.data.store import DamagedStore
 from isoflop.errors import UserError
-from isoflop.files import digest, read_if_sound, write_atomic
+from isoflop.files import digest, try_read, write_atomic
 from isoflop.planning.runs import Run
 from isoflop.planning.speed import Rates
 from isoflop.study.claims import hold
@@ -75,7 +75,7 @@ def _with_retries(
         release_memory(accelerator)
         task.folder.mkdir(parents=True, exist_ok=True)
         task.suspect_file.unlink(missing_ok=True)
-        limit = broadcast(read_if_sound(limit_file, lambda content: max(1, int(content))))
+        limit = broadcast(try_read(limit_file, lambda content: max(1, int(content))))
         failed = broadcast({each.part for each in fallbacks_of(Path(task.study)) if each.device == device})
         train = dataclasses.replace(
             task.train,

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from isoflop.study.claims import BEAT_SECONDS, holder
-from isoflop.study.device_time import spending
+from isoflop.study.device_time import device_time_used
 from isoflop.study.tasks import GRACE_SECONDS, STOP_SIGNALS, Cap, ExitReason, Inbox
 
 
@@ -58,7 +58,7 @@ class StopMonitor:
     def _capped(self, cap: Cap) -> bool:
         if time.monotonic() < self._cap_check:
             return False
-        spent, devices = spending(map(Path, cap.studies))
+        spent, devices = device_time_used(map(Path, cap.studies))
         left = (cap.seconds - spent) / max(1, devices)
         # The ledger has a file for every worker: read it seldom until the end is near.
         self._cap_check = time.monotonic() + min(left / 4, 6 * BEAT_SECONDS) if left > 0 else -math.inf

@@ -2,12 +2,14 @@ import base64
 import json
 import math
 import re
+import shutil
 
 import pandas as pd
 import pytest
 
 from isoflop.counts import parse_count
 from isoflop.fitting.fit import fit_document
+from isoflop.fitting.fit_file import read_fit
 from isoflop.reporting.report import report
 from isoflop.study.records import Failure
 
@@ -89,6 +91,33 @@ def test_a_missing_or_damaged_fit_of_a_study_is_made_again(kit, copied, reported
     if content:
         (copied.path / "fit.json").write_text(content)
     assert answer(kit.read(report(copied.path))) == answer(kit.read(reported / "report.html"))
+
+
+def test_a_run_that_was_trained_again_is_fitted_again(kit, copied, undrawn):
+    run = copied.runs()[0]
+    loss = copied.result(run).loss + 0.001
+    shutil.rmtree(copied.run_dir(run))
+    kit.finish(copied, run, loss)
+    report(copied.path)
+    assert {each.run: each.loss for each in read_fit(copied.path).runs}[run.id] == loss
+
+
+def test_the_first_screen_says_what_was_measured(kit, reported):
+    said = kit.read(reported / "report.html").text("measured")
+    assert all(part in said for part in ("Corpus: synthetic", "Tokenizer: bytes", "nats per token", "text of web"))
+
+
+def test_a_floor_above_the_answer_is_explained(kit, tmp_path, undrawn):
+    def loss(params, tokens):
+        return 1 + ((3e5 / params) ** 1.2 + (1e7 / tokens) ** 1.2) ** 0.2
+
+    sizes = {flops: math.sqrt(flops / 6 / 33) for flops in (1e13, 2e13, 4e13, 8e13)}
+    rows = [(n := best * 1.6**step, flops / 6 / n) for flops, best in sizes.items() for step in range(-2, 3)]
+    table = pd.DataFrame([{"params": n, "tokens": d, "loss": loss(n, d)} for n, d in rows])
+    fit_document(table, out=tmp_path, alpha=1.5, beta=1.5)
+    assert "Approach 3 gives a higher loss than the forecast" in kit.read(report(tmp_path)).text("trust")
+    fit_document(table.assign(loss=kit.true_loss(table["params"], table["tokens"])), out=tmp_path)
+    assert "Approach 3 gives" not in kit.read(report(tmp_path)).text("trust")
 
 
 def test_an_old_answer_goes_when_its_runs_do(kit, copied):

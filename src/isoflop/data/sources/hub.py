@@ -18,7 +18,7 @@ from isoflop.data.sources.downloads import Downloads, RemoteFile, hub_errors
 from isoflop.data.sources.interleave import Piece, assign_cursors, interleave, shuffled
 from isoflop.data.text_cache import read_bytes, write_texts
 from isoflop.errors import UserError
-from isoflop.files import digest, publish
+from isoflop.files import digest, write_if_absent
 from isoflop.text import listing
 
 CURSORS = 32
@@ -47,7 +47,7 @@ def resolve_revision(source: Source, cache_dir: Path) -> str:
     if not path.exists():
         with hub_errors(f"the data set {source.hub}"):
             commit = HfApi().dataset_info(str(source.hub), revision=source.revision, timeout=60).sha
-        publish(path, str(commit))
+        write_if_absent(path, str(commit))
     return path.read_text()
 
 

@@ -18,7 +18,7 @@ from isoflop.data.readers.documents import file_format, read_documents, split_lo
 from isoflop.data.shingles import DistinctCounter
 from isoflop.data.sources import installed
 from isoflop.errors import UserError
-from isoflop.files import digest, nearest_existing, read_if_sound, write_atomic
+from isoflop.files import digest, nearest_existing, try_read, write_atomic
 from isoflop.text import listing
 
 IGNORED_NAMES = {"__pycache__", "__MACOSX", "_SUCCESS", "Thumbs.db", "desktop.ini"}
@@ -129,7 +129,7 @@ def _hashes_path(source: Source, cache_dir: Path) -> Path:
 
 def list_files(source: Source, cache_dir: Path, format: int) -> list[File]:
     """List a source's files in an order that depends on their contents alone. Identical files count once."""
-    known = read_if_sound(_hashes_path(source, cache_dir), json.loads) or {}
+    known = try_read(_hashes_path(source, cache_dir), json.loads) or {}
     files = {}
     try:
         paths = installed.source_files(source.python) if source.python else []
@@ -148,7 +148,7 @@ def remember_hashes(source: Source, files: list[File], cache_dir: Path) -> None:
     """Save the files' hashes, so that later commands need not read a large corpus to know that it is the same."""
     known = json.dumps({str(file.path): [*file.stamp, file.content_hash] for file in files if _is_settled(file.stamp)})
     path = _hashes_path(source, cache_dir)
-    if read_if_sound(path, bytes.decode) != known:
+    if try_read(path, bytes.decode) != known:
         write_atomic(path, known, durable=False)
 
 
