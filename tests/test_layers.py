@@ -18,7 +18,13 @@ LAYERS = [
 ]
 # A notebook holds a Law, so it names the types of its fit and its study, and its plot() imports the figures.
 UPWARD = {
-    PACKAGE / "laws/law.py": {"isoflop.fitting.result", "isoflop.study.provenance", "isoflop.reporting.figures.gallery"}
+    PACKAGE / "laws/law.py": {
+        "isoflop.fitting.result",
+        "isoflop.study.provenance",
+        "isoflop.reporting.figures.gallery",
+    },
+    # A model that the fused decoder does not cover is counted by building it.
+    PACKAGE / "planning/ladder.py": {"isoflop.training.family"},
 }
 
 

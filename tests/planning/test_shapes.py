@@ -26,7 +26,7 @@ def test_flops_agree_with_pytorchs_counter(model):
 @pytest.mark.parametrize("scale", ["tiny", "small", "base"])
 def test_the_ladder_climbs_steadily(scale):
     model = compose([f"scale={scale}"]).model
-    rungs = ladder(model, 8192)
+    rungs = list(ladder(model, 8192))
     for below, above in itertools.pairwise(rungs):
         assert model.ladder_step <= above.params / below.params < 3
     for shape in rungs:

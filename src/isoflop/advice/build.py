@@ -22,7 +22,7 @@ from isoflop.laws.allocation import smallest_size
 from isoflop.laws.law import Law
 from isoflop.laws.published import for_repeats
 from isoflop.planning.hyper import resolve
-from isoflop.planning.ladder import family
+from isoflop.planning.ladder import neighbours
 from isoflop.planning.runs import MIN_STEPS
 from isoflop.planning.shapes import Shape, transformers_config
 from isoflop.study.provenance import Provenance
@@ -69,8 +69,12 @@ def counted(shape: Counts, counting: str) -> int:
     return {"total": shape.params_total, "non-embedding": shape.params_non_embedding}.get(counting, shape.params)
 
 
-def study_shapes(study: Provenance) -> tuple[Shape, ...]:
-    return family(from_plain(ModelConfig, study.model), study.data.vocab_size)
+def study_shapes(study: Provenance, params: float) -> list[Shape]:
+    """The study's shapes on either side of a size. Ours stand in for a factory's, since advice runs no user's code."""
+    model = from_plain(ModelConfig, study.model)
+    return neighbours(
+        replace(model, architecture="llama", factory=None) if model.factory else model, study.data.vocab_size, params
+    )
 
 
 def study_config(study: Provenance) -> dict[str, Any]:
@@ -88,7 +92,11 @@ def buildable(law: Law, question: Question, run: Choice) -> tuple[Model | None, 
     keeps_loss = bool(question.loss or (question.serve_tokens and not question.params))
     least = max(run.params / 2, smallest_size(form, run.loss, unique) if keeps_loss else 0)
     most = min(run.params * 2, question.max_params or math.inf)
-    sizes = {shape: n for shape in study_shapes(law.study) if least < (n := counted(shape, law.counting)) <= most}
+    if law.study.model.get("factory"):
+        return None, ["No shape is named, since that would run the study's model.factory. `isoflop plan` does."]
+    sizes = {
+        shape: n for shape in study_shapes(law.study, run.params) if least < (n := counted(shape, law.counting)) <= most
+    }
     if not sizes:
         return None, [f"No shape in the study's model family is near {format_count(run.params)} parameters."]
     shape = min(sizes, key=lambda shape: abs(math.log(sizes[shape] / run.params)))

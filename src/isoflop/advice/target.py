@@ -21,7 +21,7 @@ from isoflop.data.tokenizer import GPT2_VOCAB_SIZE, offline_vocab_size
 from isoflop.errors import UserError
 from isoflop.laws.cost import Cluster
 from isoflop.laws.law import Law, counting_text
-from isoflop.planning.ladder import family
+from isoflop.planning.ladder import family, neighbours
 from isoflop.planning.shapes import Shape, transformers_config
 from isoflop.study.provenance import Provenance
 
@@ -210,7 +210,7 @@ def _sized(shape: Shape, spec: TargetConfig) -> _Sized:
         return _Sized(
             shape,
             shape.heads,
-            shape.heads,
+            shape.kv_heads,
             shape.flops_per_token - 6 * shape.params,
             shape.mlp_width,
             *counts,
@@ -238,10 +238,16 @@ def _matching(
     if counting == "total" and spec.config.model.experts and not question.params:
         counting = "matmul"  # the law's compute pays for the active parameters
     if law.study:
-        own = min(study_shapes(law.study), key=lambda shape: abs(math.log(counted(shape, counting) / params)))
+        own = min(study_shapes(law.study, params), key=lambda shape: abs(math.log(counted(shape, counting) / params)))
         params, counting = params * own.params_non_embedding / counted(own, counting), "non-embedding"
     # Building a model takes time, so walk to the nearest size from where the family's own count puts it.
-    shapes = [shape for shape in family(spec.config.model, vocab_size) if _keeps_grouping(shape, spec)]
+    model = spec.config.model
+    near = (
+        family(model, vocab_size)
+        if spec.reference
+        else neighbours(model, vocab_size, params, lambda shape: counted(shape, counting))
+    )
+    shapes = [shape for shape in near if _keeps_grouping(shape, spec)]
     built = functools.cache(lambda index: _sized(shapes[index], spec))
 
     def gap(counts: Counts) -> float:
@@ -266,7 +272,8 @@ def _differences(law: Law, spec: TargetConfig, sized: _Sized) -> Iterator[Differ
     ours = _facts(config.data, sized.shape.vocab_size, model, to_plain(config.recipe), extras)
     if study := law.study:
         data = from_plain(DataConfig, study.data.config) if study.data.config else None
-        plain = {"heads_per_kv": 1, "tied_embedding": False}
+        own = study_shapes(study, 1)[0]
+        plain = {"heads_per_kv": own.heads_per_kv, "tied_embedding": own.tie_embeddings}
         theirs = _facts(data, study.data.vocab_size, study.model, study.recipe, plain)
         for what, facts in ours.items():
             keys = [key for key in facts | theirs[what] if facts.get(key) != theirs[what].get(key)]

@@ -15,8 +15,10 @@ import yaml
 from isoflop.advice.build import experiment_files, study_config
 from isoflop.config.compose import compose
 from isoflop.config.schema import Config
+from isoflop.data.tokenizer import GPT2_VOCAB_SIZE
 from isoflop.errors import UserError, one_line
 from isoflop.files import write_atomic
+from isoflop.planning.ladder import family
 from isoflop.study.folder import Study
 from isoflop.study.provenance import Provenance
 
@@ -27,6 +29,7 @@ _MOST_CONTEXT = 8192
 """A longer max_position_embeddings is nearly always reached by a short stage after pretraining."""
 _BASE = "the-study"
 _BUDGET = "sweep.budgets=[1e20]"  # the schema wants one, and the advice has its own
+_OWN_MODEL = ("like", "factory", "config", "heads_per_kv", "tie_embeddings")
 _HF_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
@@ -68,7 +71,11 @@ def read_target_config(study: Provenance | None, target: str | os.PathLike[str] 
 
 
 def _own(config: Config) -> TargetConfig:
-    return TargetConfig(config, config.model.architecture)
+    if config.model.factory:
+        raise UserError("Advice never runs a model.factory, so it cannot size one. Give --target a config.json.")
+    model = config.model
+    shape = next(family(model, GPT2_VOCAB_SIZE)) if model.like else model
+    return TargetConfig(config, model.architecture, shape.heads_per_kv, shape.tie_embeddings)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -140,7 +147,9 @@ def _from_transformers(
     for line in overrides:
         if re.match(r"\+*(scale=|model(=|\.(?!seq_len=|aspect_ratio=)))", line):
             raise UserError(f"--target {line} has no effect beside {path.name}. Change that file instead.")
-    config = _compose(study_config(study) if study else {}, overrides, {"model": model, "data": data})
+    base = study_config(study) if study else {}
+    base["model"] = {key: value for key, value in base.get("model", {}).items() if key not in _OWN_MODEL}
+    config = _compose(base, overrides, {"model": model, "data": data})
     notes = [f"{path.name} names no data or schedule, so check those yourself."]
     if study and data and config.data.tokenizer == "bpe":
         notes.append(f"With no tokenizer.json beside {path.name}, a BPE of its vocabulary size stands in for its own.")

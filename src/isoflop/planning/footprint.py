@@ -23,7 +23,8 @@ def activation_bytes(shape: Shape, precision: str) -> int:
     block = 32 * shape.width + size * (8 * shape.width + (shape.top_k or 1) * 4 * shape.mlp_width)
     routed = size * 3 * shape.top_k * shape.width
     logits = (size + 12) * shape.vocab_size  # with their fp32 copy, its log-softmax and its gradient
-    return shape.seq_len * (shape.layers * (block + routed) + logits)
+    blocks = shape.built.activation_bytes if shape.built else shape.seq_len * shape.layers * (block + routed)
+    return blocks + shape.seq_len * logits
 
 
 def memory_bytes(run: Run, sequences: int) -> int:

@@ -31,12 +31,14 @@ def grid_shapes(config: Config, vocab_size: int, budget: float) -> list[Shape]:
         smallest = min(listed, key=lambda shape: shape.params)
     else:
         low, high = map(math.log, sweep.tokens_per_param)
-        rungs = ladder(config.model, vocab_size)
+        smallest, largest = next(ladder(config.model, vocab_size)), math.sqrt(budget * SPAN_SLACK / 6 / math.exp(low))
+        rungs = list(
+            itertools.takewhile(lambda shape: shape.params <= 1.001 * largest, ladder(config.model, vocab_size))
+        )
         outside = {shape: _outside(math.log(budget) - math.log(6 * shape.params**2), low, high) for shape in rungs}
         near = [s for s in rungs if outside[s] <= math.log(SPAN_SLACK) and trainable(config, s, budget)]
         near.sort(key=outside.__getitem__)
         shapes = near[: max(sweep.min_sizes, sum(outside[shape] == 0 for shape in near))]
-        smallest = rungs[0]
     if not shapes:
         raise UserError(_too_small(config, smallest, budget))
     return sorted(shapes, key=lambda shape: (shape.params, shape.width))

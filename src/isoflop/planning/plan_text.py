@@ -79,7 +79,7 @@ def _setup_lines(plan: Plan) -> Iterator[str]:
             read = f"about {format_count(source.tokens or 0)} tokens of distinct text, {epochs:.2g} epochs at most"
         yield f"Data: {source.name}, {source.weight:.0%} of the mix; {read}."
     yield (
-        f"Model: {config.model.architecture}, context {config.model.seq_len}, vocabulary {plan.data.vocab_size:,} "
+        f"Model: {config.model.label}, context {config.model.seq_len}, vocabulary {plan.runs[0].shape.vocab_size:,} "
         f"({config.data.tokenizer}), {config.recipe.precision} on {config.train.device}, "
         f"{config.recipe.schedule} schedule."
     )

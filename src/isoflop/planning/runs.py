@@ -1,6 +1,7 @@
 """Runs, their identities, and the jobs in which they share steps."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from isoflop.config.fields import record, to_plain
@@ -72,7 +73,8 @@ def make_run(
     """The run of this shape that spends `budget`. It is fit to train if it has MIN_STEPS."""
     hyper, steps = resolve(recipe, shape, budget)
     # Defaults stay out of the hash, so that a field added later renames no stored run.
-    trunk = [NUMERICS, data_id, to_plain(shape, defaults=False), to_plain(hyper, defaults=False), seed, unique_tokens]
+    dimensions = to_plain(replace(shape, built=None) if shape.built else shape, defaults=False)
+    trunk = [NUMERICS, data_id, dimensions, to_plain(hyper, defaults=False), seed, unique_tokens]
     run_id = digest([trunk, steps])
     return Run(
         id=run_id,

@@ -57,7 +57,7 @@ def recorded_budgets(request: Request, study: Study | None) -> Budgets:
 
 def unscaled_budgets(config: Config, data: Survey) -> Budgets:
     """The config's budgets, or else doublings from where the family's third size gets 20 tokens a parameter."""
-    lowest = 120 * ladder(config.model, data.vocab_size)[2].params ** 2
+    lowest = 120 * next(itertools.islice(ladder(config.model, data.vocab_size), 2, None)).params ** 2
     return tuple(sorted(set(config.sweep.budgets))) or tuple(lowest * 2.0**rank for rank in range(DEFAULT_BUDGETS))
 
 

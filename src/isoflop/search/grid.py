@@ -1,5 +1,6 @@
 """A sweep over a fixed grid, with one more size in each later round wherever a minimum falls on an edge."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -70,7 +71,7 @@ def _beyond_edge(search: Search, runs: Sequence[Run]) -> tuple[str, list[Run]] |
     best = budget_minimum(sizes, losses)
     rungs = ladder(config.model, manifest.vocab_size)
     if best.problem == "smallest" and math.isclose(best.params, min(sizes)):
-        shape = next((shape for shape in reversed(rungs) if shape.params < min(sizes)), None)
+        shape = next(reversed([*itertools.takewhile(lambda shape: shape.params < min(sizes), rungs)]), None)
     elif best.problem == "largest" and math.isclose(best.params, max(sizes)):
         shape = next((shape for shape in rungs if shape.params > max(sizes)), None)
     else:

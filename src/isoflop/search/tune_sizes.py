@@ -12,7 +12,7 @@ from isoflop.counts import format_count
 from isoflop.errors import UserError
 from isoflop.planning.grid import grid_shapes
 from isoflop.planning.hyper import apply_rule, resolve
-from isoflop.planning.ladder import family, shape_near, shape_of
+from isoflop.planning.ladder import neighbours, shape_near, shape_of
 from isoflop.planning.runs import MIN_STEPS, Run, make_run
 from isoflop.planning.shapes import Shape
 from isoflop.search.lr_batch import RATES, Cell, CellSearch
@@ -121,6 +121,7 @@ def _listed(config: Config, vocab_size: int) -> list[Shape]:
 def _small_end(config: Config, vocab_size: int) -> list[Shape]:
     shapes = [grid_shapes(config, vocab_size, min(config.sweep.budgets))[0]]
     for multiple in SPREAD:
-        larger = (shape for shape in family(config.model, vocab_size) if shape.params > shapes[-1].params)
+        around = neighbours(config.model, vocab_size, max(multiple * shapes[0].params, shapes[-1].params + 1))
+        larger = (shape for shape in around if shape.params > shapes[-1].params)
         shapes.append(min(larger, key=lambda shape: abs(math.log(shape.params / shapes[0].params / multiple))))
     return shapes

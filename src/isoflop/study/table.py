@@ -76,7 +76,7 @@ def _measured(run: Run, result: Result) -> dict[str, Any]:
         **{f"bits_per_byte_{name}": bits for name, bits in result.bits_per_byte.items()},
         "tokens_per_second": result.tokens_per_second,
         "flops_per_second": result.tokens_per_second and result.tokens_per_second * flops_per_token,
-        "mfu": result.mfu,
+        "mfu": result.mfu if run.shape.counts_all_flops else None,
         "mfu_6nd": result.mfu and result.mfu * 6 * run.params / flops_per_token,
         "mfu_end_to_end": own_flops / (seconds * execution.devices * execution.peak_flops) if seconds else None,
         "seconds": seconds,

@@ -112,6 +112,13 @@ def _warnings(plan: Plan, full: Sequence[Run], spent: float) -> Iterator[str]:
             f"The output head is over half of N in {len(heavy)} of {len({run.shape for run in runs})} sizes (up to "
             f"{worst:.0%}), which bends the small end of the law. Use a smaller data.vocab_size or larger budgets."
         )
+    shape = runs[-1].shape
+    if not shape.counts_all_flops:
+        yield "This model mixes positions in a way whose FLOPs cannot be counted, so its MFU is that of 6ND alone."
+    if shape.built and shape.built.random and config.train.device == "cuda":
+        yield "This model draws random numbers, as dropout does, so it trains without torch.compile and CUDA graphs."
+    if shape.built and shape.experts and "output_router_logits" not in shape.built.config:
+        yield "This model does not return its routers' logits, so it trains without a balancing loss."
     sizes = Counter(budget for budget, _ in {(run.budget, run.shape) for run in full})
     if config.sweep.sizes:
         listed = len({listed_shape(config.model, data.vocab_size, size) for size in config.sweep.sizes})

@@ -1,4 +1,4 @@
-"""A faster forward pass over a transformers model's weights. Tests hold it equal to the transformers one.
+"""A faster forward pass for the architectures in `config.model.FUSED`, on which tests hold it equal to transformers.
 
 Projections that share an input are one product, attention needs no mask, and nothing reads a value on the host,
 so a block compiles as one graph with static shapes and a whole step can be replayed as a CUDA graph. Two steps are
@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from isoflop.config.model import FUSED
 from isoflop.data.batches import IGNORED
 from isoflop.planning.shapes import NORM_EPS, ROPE_THETA, Shape
-from isoflop.training.language_model import LanguageModel, Routing
+from isoflop.training.language_model import LanguageModel, Routing, compile_each, route
 
 
 def _weight_map(shape: Shape) -> dict[str, list[str]]:
@@ -38,8 +39,9 @@ def _weight_map(shape: Shape) -> dict[str, list[str]]:
     weight_map = {
         "embedding": ["model.embed_tokens.weight"],
         "head.norm": ["model.norm.weight"],
-        "head.out": ["lm_head.weight"],
     }
+    if not shape.tie_embeddings:
+        weight_map["head.out"] = ["lm_head.weight"]
     for layer in range(shape.layers):
         for name, parts in block.items():
             weight_map[f"blocks.{layer}.{name}"] = [f"model.layers.{layer}.{part}" for part in parts]
@@ -69,7 +71,8 @@ class Block(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.heads, self.has_qk_norm, self.top_k, self.seq_len = shape.heads, shape.qk_norm, shape.top_k, shape.seq_len
+        self.has_qk_norm, self.top_k, self.seq_len = shape.qk_norm, shape.top_k, shape.seq_len
+        self.group, self.kv_heads = shape.heads_per_kv, shape.kv_heads
 
     def forward(
         self, x: Tensor, update: Tensor, cos: Tensor, sin: Tensor
@@ -84,30 +87,28 @@ class Block(nn.Module):
         return x, F.linear(F.silu(gate) * up, self.down), None
 
     def _attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        qk, v = F.linear(x, self.qkv).view(-1, self.seq_len, 3, self.heads, cos.shape[-1]).split([2, 1], 2)
+        # In slots of one head for each key: `group` slots of queries, then the keys, then the values.
+        slots = F.linear(x, self.qkv).view(-1, self.seq_len, self.group + 2, self.kv_heads, cos.shape[-1])
+        qk, v = slots.split([self.group + 1, 1], 2)
         half = qk.shape[-1] // 2
         if self.has_qk_norm:
             qk, gain = _norm(qk), self.qk_norm.view(2, 1, -1)
+            if self.group > 1:
+                gain = torch.cat([gain[:1].expand(self.group, -1, -1), gain[1:]])
             if torch.compiler.is_compiling():
                 # With the gain in the small tables, its gradient needs no fp32 copy of the queries and keys.
                 cos, sin = cos * gain, sin * gain.roll(half, -1)
             else:
                 qk = qk * gain
         qk = (qk * cos + qk.roll(half, -1) * sin).to(v.dtype)
-        q, k, v = (part.transpose(1, 2) for part in (*qk.unbind(2), v.squeeze(2)))
-        return F.linear(
-            F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(x.shape), self.out
-        )
+        q, k, v = (part.flatten(2, 3).transpose(1, 2) for part in (*qk.split([self.group, 1], 2), v))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=self.group > 1)
+        return F.linear(mixed.transpose(1, 2).reshape(x.shape), self.out)
 
     def _experts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the experts' output, the balancing loss summed over sequences, and each expert's token count."""
         logits = F.linear(x, self.router)
-        probs, experts, dtype = logits.float().softmax(-1), logits.shape[-1], logits.dtype
-        weights, chosen = probs.topk(self.top_k)
-        counts = (chosen[..., None] == torch.arange(experts, device=x.device)).sum((1, 2))
-        # The Switch loss, taken within each sequence so that it does not depend on the micro-batch. Even load gives 1.
-        balance = (counts * probs.mean(1)).sum() * (experts / (x.shape[1] * self.top_k))
-        load = counts.sum(0)
+        (weights, chosen, balance, load), dtype = route(logits, self.top_k), logits.dtype
         order, ends = chosen.flatten().argsort(stable=True), load.cumsum(0).int()
         routed = x.flatten(0, 1).to(dtype).index_select(0, order // self.top_k)
         gate_up, down = self.gate_up.to(dtype), self.down.to(dtype)
@@ -163,17 +164,21 @@ class Decoder(LanguageModel):
     def __init__(self, shape: Shape, weights: Mapping[str, Tensor], bf16: bool = False) -> None:
         """`weights` is a transformers state dict."""
         super().__init__(shape, bf16)
+        if shape.architecture not in FUSED or shape.built:
+            raise ValueError(f"The fused decoder does not compute this {shape.architecture}.")
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.head = Head()
+        self._qkv_rows = (shape.width, shape.kv_heads * shape.head_dim, shape.kv_heads * shape.head_dim)
         for name, parts in _weight_map(shape).items():
             owner, _, leaf = name.rpartition(".")
             self.get_submodule(owner).register_parameter(leaf, nn.Parameter(torch.cat([weights[p] for p in parts])))
+        if shape.tie_embeddings:
+            self.head.out = self.embedding
         for name, table in zip(("cos", "sin"), _rope_tables(shape), strict=True):
             self.register_buffer(name, table, persistent=False)
 
     def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Routing | None]:
-        # The cache of cast weights would outlive a CUDA graph's capture.
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+        with self.autocast(inputs):
             x, routing = F.embedding(inputs.flatten(), self.embedding), []
             # Like a block's output in every way, so that the first block shares the compiled graph of the others.
             dtype = torch.bfloat16 if self.bf16 and not self.shape.experts else x.dtype
@@ -188,14 +193,10 @@ class Decoder(LanguageModel):
         return loss, (torch.stack(balances).mean(), torch.stack(loads))
 
     def compile_regions(self, backend: str = "inductor") -> None:
-        # A worker meets many shapes, and keeps each one's code for later rounds. The default limit is eight.
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
-        torch._dynamo.config.optimize_ddp = False  # gradients already become ready block by block
-        for region in (*self.blocks, self.head):
-            region.compile(backend=backend, fullgraph=True, dynamic=False)
+        compile_each((*self.blocks, self.head), backend, fullgraph=True)
 
     def hidden_matrices(self) -> dict[str, tuple[int, ...]]:
-        stacked = {"qkv": (self.shape.width,) * 3, "gate_up": (self.shape.mlp_width,) * 2}
+        stacked = {"qkv": self._qkv_rows, "gate_up": (self.shape.mlp_width,) * 2}
         return {
             f"blocks.{name}": stacked.get(name.rpartition(".")[2], (weight.shape[-2],))
             for name, weight in self.blocks.named_parameters()
@@ -203,11 +204,12 @@ class Decoder(LanguageModel):
         }
 
     def decayed(self) -> set[str]:
-        return {*self.hidden_matrices(), "head.out"}
+        return {*self.hidden_matrices(), "embedding" if self.shape.tie_embeddings else "head.out"}
 
     def plain_weights(self) -> dict[str, Tensor]:
-        return {
-            part: piece.to("cpu", copy=True)
-            for name, parts in _weight_map(self.shape).items()
-            for part, piece in zip(parts, self.get_parameter(name).detach().chunk(len(parts)), strict=True)
-        }
+        weights: dict[str, Tensor] = {}
+        for name, parts in _weight_map(self.shape).items():
+            fused = self.get_parameter(name).detach()
+            pieces = fused.split(list(self._qkv_rows)) if name.endswith(".qkv") else fused.chunk(len(parts))
+            weights |= {part: piece.to("cpu", copy=True) for part, piece in zip(parts, pieces, strict=True)}
+        return weights

@@ -70,6 +70,8 @@ def choose_path(
     traceable = not run.shape.experts or (
         on_gpu and run.hyper.precision == "bf16" and torch.cuda.get_device_capability()[0] in (9, 10)
     )
+    # Compiled or replayed code would draw other random numbers, so the self-check could not hold it to eager PyTorch.
+    traceable = traceable and not (run.shape.built and run.shape.built.random)
     wanted = on_gpu and repays_compiling(runs, device.peak_flops * ranks) if train.compile == "auto" else train.compile
     return StepPath(
         micro_batch=choose_micro_batch(run, local, train, device.memory_bytes, limit),

@@ -52,8 +52,10 @@ class Evaluator:
         )
         total = torch.zeros((), dtype=torch.float64, device=accelerator.device)
         # Compiling a second set of graphs would take longer than all of a job's evaluations.
+        self._stepper.decoder.eval()
         with plain_eager():
             for start in range(0, len(inputs), self._sequences):
                 piece = slice(start, start + self._sequences)
                 total += self._stepper.decoder(inputs[piece], targets[piece])[0]
+        self._stepper.decoder.train()
         return accelerator.reduce(total, "sum").item(), int((held.targets[:windows] != IGNORED).sum())

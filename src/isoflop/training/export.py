@@ -34,6 +34,12 @@ def export(study: str | os.PathLike[str], out: str | os.PathLike[str], run: str 
     weights_file = opened.weights_file(chosen)
     if not weights_file.exists():
         raise UserError(f"The weights of run {chosen.id} were not kept. Train with train.keep_weights=true.")
+    if chosen.shape.factory:
+        keywords = ", ".join(f"{key}={value}" for key, value in chosen.shape.factory_keywords.items())
+        raise UserError(
+            f"transformers cannot load your own module. Build it with {keywords}, and give it and {weights_file} "
+            "to safetensors.torch.load_model."
+        )
     try:
         model = load_model(chosen.shape, safetensors.torch.load_file(weights_file))
     except safetensors.SafetensorError:

@@ -1,25 +1,32 @@
-"""Builds the transformers model of a shape, and draws its initial weights."""
+"""Builds the model of a shape: to train it, or as plain transformers would."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
+from isoflop.planning.runs import Run
 from isoflop.planning.shapes import Shape, transformers_config
+from isoflop.training import hf_config
+from isoflop.training.decoder import Decoder
+from isoflop.training.language_model import LanguageModel, saved_tensors
+from isoflop.training.wrapped import WrappedModel, build_module
 
 
-def _build(shape: Shape, **options: str) -> PreTrainedModel:
-    config = AutoConfig.for_model(**transformers_config(shape))
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, **options)
-    return model
+def new_model(run: Run) -> LanguageModel:
+    """Build a run's model with its initial weights, on the CPU."""
+    shape, std, bf16 = run.shape, run.hyper.init_std, run.hyper.precision == "bf16"
+    if shape.built:
+        return WrappedModel(shape, std, run.seed, bf16)
+    return Decoder(shape, initial_weights(shape, std, run.seed), bf16)
 
 
-def empty_model(shape: Shape) -> PreTrainedModel:
+def empty_model(shape: Shape) -> torch.nn.Module:
     """Build the model on the meta device: names and sizes, with no memory behind them."""
     with torch.device("meta"):
-        return _build(shape)
+        return build_module(shape)
 
 
 def initial_weights(shape: Shape, std: float, seed: int) -> dict[str, torch.Tensor]:
-    """Draw a transformers state dict on the CPU, in name order, so that no device or library version changes it."""
+    """Draw the fused decoder's weights on the CPU, in name order, so that no device or library version changes them."""
     generator = torch.Generator().manual_seed(seed)
     return {
         name: torch.ones(weight.shape)
@@ -30,7 +37,8 @@ def initial_weights(shape: Shape, std: float, seed: int) -> dict[str, torch.Tens
 
 
 def load_model(shape: Shape, weights: dict[str, torch.Tensor], **options: str) -> PreTrainedModel:
-    """Build the plain transformers model with these weights. `options` go to `from_config`."""
-    model = _build(shape, **options)
-    model.load_state_dict(weights)
+    """Build the plain transformers model with these weights, in which a tied one stands once."""
+    model = hf_config.build(hf_config.text_config(transformers_config(shape)), **options)
+    for name, tensor in saved_tensors(model).items():
+        tensor.copy_(weights[name])
     return model

@@ -29,6 +29,7 @@ LR = 1e-3
 ROUNDING_FACTOR = 4
 GRADIENT_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
 """Each weight's gradient may be off by this share of its norm, or by ROUNDING_FACTOR times the eager step's error."""
+NEGLIGIBLE = 1e-6
 LOSS_TOLERANCE = 2e-3
 UPDATE_TOLERANCE = 0.05
 
@@ -124,10 +125,13 @@ def eager_reference(accelerator: Accelerator, run: Run, micro_batch: int) -> Ref
     if stepper.decoder.bf16:
         stepper.decoder.bf16 = False
         exact = _step_from(stepper, start, batch)
+    # Some gradients are zero but for rounding, such as that of the keys' bias.
+    negligible = NEGLIGIBLE * math.hypot(*map(_norm, exact.gradients.values()))
     allowed = {
         name: max(
             ROUNDING_FACTOR * _norm(rounded.gradients[name] - gradient),
             GRADIENT_TOLERANCE[run.hyper.precision] * _norm(gradient),
+            negligible,
         )
         for name, gradient in exact.gradients.items()
     }
@@ -144,12 +148,12 @@ def _step_from(stepper: Stepper, start: Mapping[str, Tensor], batch: NDArray[np.
     stepper.restore(start)
     generator = torch.Generator().manual_seed(0)
     for weight in stepper.decoder.parameters():
-        if weight.ndim == 1:  # gains start at one, which would hide a kernel that misplaces them
-            weight.detach().copy_(0.75 + torch.rand(weight.shape, generator=generator) / 2)
+        if weight.ndim == 1:  # gains start equal, which would hide a kernel that misplaces them
+            weight.detach().add_((torch.rand(weight.shape, generator=generator) / 2 - 0.25).to(weight.device))
     loss, grad_norm = stepper.enqueue(stepper.stage(batch), [LR])[0].tolist()[:2]
     unclip = max(1.0, grad_norm / stepper.hyper.grad_clip)
-    head = stepper.decoder.get_parameter("head.out").detach()
-    update = _norm((head - start["model.head.out"].to(head.device)).cpu())
+    name = min(stepper.decoder.decayed() - stepper.decoder.hidden_matrices().keys() or stepper.decoder.decayed())
+    update = _norm(stepper.decoder.get_parameter(name).detach().cpu() - start[f"model.{name}"])
     return StepResult(loss, {name: value.mul_(unclip) for name, value in stepper.gradients().items()}, update)
 
 

@@ -14,10 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from isoflop.planning.hyper import Hyper
 from isoflop.planning.runs import Run
 from isoflop.training.cuda_graph import CudaGraphed
-from isoflop.training.decoder import Decoder
 from isoflop.training.distributed import rank_slice
-from isoflop.training.language_model import LanguageModel
-from isoflop.training.model import initial_weights
+from isoflop.training.language_model import LanguageModel, saved_tensors
+from isoflop.training.model import new_model
 from isoflop.training.optimizer import build_optimizer
 
 STEP_METRICS = ("loss", "grad_norm", "balance_loss", "expert_load")
@@ -77,6 +76,8 @@ class Stepper:
                     objective = objective + self.hyper.balance_weight * balance
                     balances.append(balance.detach())
                     loads.append(routing[1])
+                if ranks > 1 and self.decoder.shape.built:  # DDP waits for every weight, even one that went unused
+                    objective = objective + 0 * sum(weight.flatten()[:1].sum() for weight in self._weights)
                 self.accelerator.backward(objective)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self.hyper.grad_clip, foreach=True)
         self._optimizer.step()
@@ -90,11 +91,14 @@ class Stepper:
         """Start copying this rank's share of [step, sequence, token] to the device."""
         return self._upload(torch.from_numpy(np.ascontiguousarray(batches[:, self.share], np.int64)))
 
-    def enqueue(self, staged: Tensor, rates: Sequence[float]) -> Tensor:
+    def enqueue(self, staged: Tensor, rates: Sequence[float], first_step: int = 0) -> Tensor:
         """Start a step for each staged batch, and return [step, metric] without waiting for a GPU."""
         metrics = []
         with contextlib.nullcontext() if self.path.compiled else plain_eager():
-            for step_tokens, lr in zip(staged, self._upload(torch.tensor(rates)), strict=True):
+            for step, (step_tokens, lr) in enumerate(
+                zip(staged, self._upload(torch.tensor(rates)), strict=True), first_step
+            ):
+                self.decoder.seed_step(step * self.accelerator.num_processes + self.accelerator.process_index)
                 self._tokens.copy_(step_tokens)
                 self._lr.copy_(lr)
                 metrics.append(self.take().clone())
@@ -111,9 +115,8 @@ class Stepper:
         return {name: weight.grad.to("cpu", copy=True) for name, weight in weights if weight.grad is not None}
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors = {f"model.{name}": tensor for name, tensor in saved_tensors(self.decoder).items()}
         for name, weight in self.decoder.named_parameters():
-            tensors[f"model.{name}"] = weight.detach()
             tensors |= {f"{key}.{name}": value for key, value in self._optimizer.state[weight].items()}
         return tensors
 
@@ -128,5 +131,4 @@ class Stepper:
 
 def new_stepper(accelerator: Accelerator, run: Run, path: StepPath) -> Stepper:
     """Build the model and optimizer of `run`, at step 0."""
-    weights = initial_weights(run.shape, run.hyper.init_std, run.seed)
-    return Stepper(accelerator, Decoder(run.shape, weights, bf16=run.hyper.precision == "bf16"), run.hyper, path)
+    return Stepper(accelerator, new_model(run), run.hyper, path)

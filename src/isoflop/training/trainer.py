@@ -88,7 +88,7 @@ class Trainer:
     def _take_steps(self, run: Run, until: int) -> None:
         steps = range(self.step, min(self.step + self.chunk, until))
         rates = [lr_at(run.hyper, run.steps, step) for step in steps]
-        pending = self.stepper.enqueue(self.dataloader.read(steps), rates)
+        pending = self.stepper.enqueue(self.dataloader.read(steps), rates, steps.start)
         # A GPU is busy now, so these two cost it nothing.
         self.dataloader.read(range(steps.stop, min(steps.stop + self.chunk, run.steps)))
         self._show_progress(run)
