@@ -22,6 +22,12 @@ T4 = {"NULLGPU_NAME": "Tesla T4", "NULLGPU_CC": "75", "NULLGPU_MB": "14930"}
 V100 = {"NULLGPU_NAME": "Tesla V100-SXM2-16GB", "NULLGPU_CC": "70", "NULLGPU_MB": "16150"}
 SHORT = ("sweep.budgets=[1e14,2e14]", "sweep.sizes=[{width:192},{width:256}]", "recipe.warmup_tokens=1e5")
 """Without a graph the host launches every kernel, which is slow even here."""
+GROUPED = ("model.heads_per_kv=2", "model.tie_embeddings=true", *SHORT)
+OTHER_MODELS = {
+    "grouped and tied": GROUPED,
+    "gemma3_text": ("model.architecture=gemma3_text", "+model.config.sliding_window=128", *GROUPED),
+    "gpt_neox": ("model.architecture=gpt_neox", *SHORT),
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +60,14 @@ def run(corpus, tmp_path):
 
 @pytest.mark.parametrize(
     ("card", "overrides"),
-    [({}, []), (A100, []), (T4, ["recipe.precision=fp32"]), ({}, ["model=moe", *SHORT])],
-    ids=["H100", "A100", "T4 in fp32", "H100 with experts"],
+    [
+        ({}, []),
+        (A100, []),
+        (T4, ["recipe.precision=fp32"]),
+        ({}, ["model=moe", *SHORT]),
+        *(({}, each) for each in OTHER_MODELS.values()),
+    ],
+    ids=["H100", "A100", "T4 in fp32", "H100 with experts", *OTHER_MODELS],
 )
 def test_a_study_reaches_its_report_compiled_and_replayed(run, card, overrides):
     done = run(*overrides, **card)

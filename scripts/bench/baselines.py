@@ -84,14 +84,16 @@ def batches(trial, steps):
 
 def causal_attention(module, query, key, value, attention_mask, scaling=None, **_):
     """Compiled, transformers' own passes a dense mask and so loses the fast kernel."""
-    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling)
+    output = F.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=scaling, enable_gqa=query.shape != key.shape
+    )
     return output.transpose(1, 2).contiguous(), None
 
 
 def build(trial):
     """The model, and a function from inputs and targets to the summed loss."""
     run = trial.run
-    weights = initial_weights(run.shape, run.hyper.init_std, run.seed)
+    weights = new_model(run).plain_weights()
     bf16 = run.hyper.precision == "bf16"
     if trial.way == "fused":
         model = Decoder(run.shape, weights, bf16).to(trial.device)
@@ -231,7 +233,7 @@ if __name__ == "__main__":
     from isoflop.study.folder import Study
     from isoflop.training.decoder import Decoder
     from isoflop.training.device import peak_memory_bytes
-    from isoflop.training.model import initial_weights, load_model
+    from isoflop.training.model import load_model, new_model
     from isoflop.training.step import StepPath, new_stepper
 
     spec = json.loads(sys.argv[1])

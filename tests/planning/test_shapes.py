@@ -11,14 +11,15 @@ from isoflop.planning.ladder import ladder, listed_shape, shape_of
 from isoflop.training.model import initial_weights, load_model
 
 
-@pytest.mark.parametrize("model", ["qwen3", "llama", "moe"])
+@pytest.mark.parametrize("model", ["qwen3", "llama", "moe", "qwen3 model.heads_per_kv=2 model.tie_embeddings=true"])
 def test_flops_agree_with_pytorchs_counter(model):
-    shape = shape_of(compose([f"model={model}"]).model, 257, width=24, layers=3)
+    shape = shape_of(compose(f"model={model}".split()).model, 257, width=24, layers=3)
     options = {"attn_implementation": "eager"} | ({"experts_implementation": "eager"} if shape.experts else {})
     built = load_model(shape, initial_weights(shape, 0.1, 0), **options)
     tokens = torch.randint(257, (2, shape.seq_len))
     with FlopCounterMode(display=False) as counter:
         built(tokens).logits.sum().backward()
+    assert built.num_parameters() == shape.params_total
     rotary_table = sum(counter.get_flop_counts().get(f"{type(built).__name__}.model.rotary_emb", {}).values())
     assert counter.get_total_flops() - rotary_table == shape.flops_per_token * tokens.numel()
 

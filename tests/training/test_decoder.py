@@ -9,12 +9,13 @@ from isoflop.planning.ladder import shape_of
 from isoflop.training.decoder import Decoder
 from isoflop.training.model import initial_weights, load_model
 
-MODELS = ["qwen3", "llama", "moe"]
+GROUPED = "model.heads_per_kv=2 model.min_heads=4 model.tie_embeddings=true"
+MODELS = ["qwen3", "llama", "moe", f"qwen3 {GROUPED}", f"llama {GROUPED}"]
 
 
 def build(model, width=16, layers=3, bf16=False):
     torch.manual_seed(0)
-    shape = shape_of(compose([f"model={model}", "model.seq_len=16"]).model, 50, width, layers)
+    shape = shape_of(compose([*f"model={model}".split(), "model.seq_len=16"]).model, 50, width, layers)
     weights = {
         name: w + 0.3 * torch.randn_like(w) * (w.ndim == 1) for name, w in initial_weights(shape, 0.2, 0).items()
     }
@@ -23,12 +24,12 @@ def build(model, width=16, layers=3, bf16=False):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "moe model.heads_per_kv=2 model.tie_embeddings=true"])
 def test_loss_and_gradients_equal_those_of_transformers(model, compiled):
     """A compiled head takes its gradient by a formula of its own."""
     decoder, weights, inputs, targets = build(model)
     targets[0, 5:] = -100
-    if compiled and model == "moe":  # grouped products compile only in bf16
+    if compiled and "moe" in model:  # grouped products compile only in bf16
         decoder.head.compile(backend="aot_eager", fullgraph=True)
     elif compiled:
         decoder.compile_regions("aot_eager")

@@ -18,6 +18,8 @@ from isoflop.errors import UserError, one_line
 from isoflop.files import digest
 
 PATTERN = r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(@[0-9a-f]{12})?"
+_LIBRARIES = ("torch", "transformers")
+"""These count by name alone. Every run uses them, and records their versions."""
 
 
 def is_named(value: str) -> bool:
@@ -38,8 +40,11 @@ def pin(name: str, key: str) -> str:
 
 def load(name: str, key: str) -> Callable[..., Any]:
     """Import a pinned function, from the working directory or else from Python's path."""
-    module, _, function = pin(name, key).partition("@")[0].partition(":")
-    if _imported.setdefault(module, name.partition("@")[2]) != name.partition("@")[2]:
+    bare, _, source = name.partition("@")
+    module, _, function = bare.partition(":")
+    if module not in _imported:
+        _imported[module] = pin(name, key).partition("@")[2]
+    elif source and source != _imported[module]:
         raise UserError(f"{module} has been edited since this process imported it. Restart Python.")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
@@ -66,7 +71,7 @@ def _sources(module: str, key: str) -> dict[str, str]:
         )
     package, root = module.partition(".")[0], first.parents[module.count(".") + (first.stem == "__init__")]
     own = [str(root)] if root.name not in ("site-packages", "dist-packages") else []
-    sources, waiting = {}, [module]
+    sources, waiting = {}, [module] * (package not in _LIBRARIES)
     while waiting:
         name = waiting.pop()
         folders = [str(root)] if name.partition(".")[0] == package else [str(Path.cwd()), *own]

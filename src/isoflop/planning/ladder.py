@@ -99,7 +99,7 @@ def _built(model: ModelConfig) -> "BuiltFamily":
         except BadWidth as error:
             errors.append(error)
             continue
-        built.check_growth(other for other in _widths(rules) if 4 * width <= other <= 16 * width)
+        built.check_growth([other for other in _widths(rules) if other >= max(4 * width, 256)][:_TRIED_WIDTHS])
         return built
     raise UserError(str(errors[0]) if errors else "No width of this family divides into attention heads.")
 

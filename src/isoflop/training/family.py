@@ -125,10 +125,10 @@ class BuiltFamily:
         head = sum(count for name, count in products.items() if pattern(name) in seen.head)
         growth = shape.layers * shape.width / (self._traced.layers * self._traced.width)
         attention = round(seen.attention_flops * growth)
-        if isinstance(module, PreTrainedModel) and not self.rules.factory:
-            # Its config says how far back each layer looks. A recurrent layer's scan has no agreed count.
-            attends = attention and not module._is_stateful
-            attention = hf_config.attention_flops(module.config, shape.seq_len) if attends else 0
+        if seen.attention_layers < self._traced.layers:  # a recurrent layer's scan has no agreed count
+            attention = 0
+        elif isinstance(module, PreTrainedModel):  # its config says how far back each layer looks
+            attention = hf_config.attention_flops(module.config, shape.seq_len)
         built = dataclasses.replace(
             shape.built or _UNCOUNTED,
             params_blocks=round(sum(products.values()) - head),
@@ -204,7 +204,9 @@ class BuiltFamily:
             elif key.endswith("chunk_size") and key != "attention_chunk_size" and isinstance(value, int):
                 setattr(config, key, min(value, _CHUNK))
         set_present(config, shape.vocab_size, "vocab_size", "vocab_size_per_layer_input")
-        set_present(config, None, "pad_token_id", "bos_token_id", "eos_token_id")  # they are another tokenizer's
+        # The special ids are another tokenizer's, and the embedding of a padding id would never learn.
+        set_present(config, 0, "bos_token_id", "eos_token_id")
+        set_present(config, None, "pad_token_id")
         set_present(config, True, "is_decoder")
         for key, value in self.rules.config.items() if not self.rules.like else ():
             with suppress(AttributeError):
@@ -221,3 +223,7 @@ def _resize_heads(config: PreTrainedConfig, old: int, new: int) -> None:
         config.query_pre_attn_scalar = max(1, round(scalar * new / old))
     if rotary := number(config, "rotary_dim"):
         config.rotary_dim = 2 * max(1, rotary * new // old // 2)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if (turned := int(new * rope.get("partial_rotary_factor", 1))) % 2 or not turned:  # features turn in pairs
+        rope["partial_rotary_factor"] = min(1.0, (max(2, turned - 1) + 0.5) / new)
+        set_present(config, rope["partial_rotary_factor"], "partial_rotary_factor")

@@ -79,15 +79,21 @@ def scaled(config: PreTrainedConfig, width: int, layers: int, heads: int, kv_hea
         if _WIDTHS.fullmatch(key) and isinstance(value, int) and value > 0 and factor != 1:
             rounded = _MULTIPLE * max(1, round(value * factor / _MULTIPLE))
             setattr(new, key, value // config.hidden_size * width if value % config.hidden_size == 0 else rounded)
-        elif isinstance(value, list) and len(value) == config.num_hidden_layers and re.search("layer|block", key):
+        elif (
+            isinstance(value, list)
+            and len(value) == config.num_hidden_layers
+            and re.search("layer|block|pattern|limits", key)
+        ):
             setattr(new, key, _pattern(value, layers))
     new.hidden_size = width
-    set_present(new, layers, "num_hidden_layers")
-    set_present(new, heads, "num_attention_heads")
-    if getattr(config, "num_key_value_heads", None):
-        set_present(new, kv_heads, "num_key_value_heads")
+    set_present(new, layers, "num_hidden_layers", "decoder_layers")
+    set_present(new, heads, "num_attention_heads", "decoder_attention_heads")
+    set_present(new, kv_heads, "num_key_value_heads")
+    for key in ("attn_layer_offset", "first_k_dense_replace"):  # or a shallow model would lack one kind of layer
+        set_present(new, min(number(config, key), layers - 1), key)
     if factor != 1:
         _scale_mamba(new, factor)
+        _scale_linear_attention(new, factor)
     return new
 
 
@@ -107,6 +113,16 @@ def _scale_mamba(config: PreTrainedConfig, factor: float) -> None:
             setattr(config, head_dim, size)
             setattr(config, heads, inner // size)
             setattr(config, groups, math.gcd(inner // size, max(1, round(getattr(config, groups) * factor))))
+
+
+def _scale_linear_attention(config: PreTrainedConfig, factor: float) -> None:
+    """Scale the number of a linear attention layer's heads, and their size once there is only one group."""
+    if not (keys := number(config, "linear_num_key_heads")):
+        return
+    config.linear_num_key_heads = max(1, round(keys * factor))
+    config.linear_num_value_heads = config.linear_num_key_heads * max(1, config.linear_num_value_heads // keys)
+    for key in ("linear_key_head_dim", "linear_value_head_dim"):
+        setattr(config, key, 2 * max(1, round(getattr(config, key) * min(1, keys * factor) / 2)))
 
 
 def counts(config: PreTrainedConfig, active_share: float) -> tuple[int, int]:

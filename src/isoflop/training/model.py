@@ -39,6 +39,8 @@ def initial_weights(shape: Shape, std: float, seed: int) -> dict[str, torch.Tens
 def load_model(shape: Shape, weights: dict[str, torch.Tensor], **options: str) -> PreTrainedModel:
     """Build the plain transformers model with these weights, in which a tied one stands once."""
     model = hf_config.build(hf_config.text_config(transformers_config(shape)), **options)
+    if not shape.counts_all_flops:  # transformers' cache fails for a hybrid that is too shallow to have attention
+        hf_config.set_present(model.config, False, "use_cache")
     for name, tensor in saved_tensors(model).items():
         tensor.copy_(weights[name])
     return model

@@ -33,6 +33,7 @@ class Trace:
     """The kinds of weight in the last product, which gives the logits."""
     attention_flops: float
     """The training FLOPs for a token of the products that have no weight in them."""
+    attention_layers: int
     activation_bytes: float
     """What the forward pass keeps for one sequence."""
     random: bool
@@ -42,9 +43,9 @@ class Trace:
 class _Products(TorchDispatchMode):
     """Counts multiply-adds, and credits them to the weights that one factor was computed from."""
 
-    def __init__(self, module: nn.Module, tokens: int) -> None:
+    def __init__(self, module: nn.Module, ids: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.tokens, self.without_weights = tokens, 0
+        self.tokens, self.seq_len, self.without_weights, self.attention_layers = ids.numel(), ids.shape[1], 0, 0
         self.by_weight: Counter[str] = Counter()
         self.last: frozenset[str] = frozenset()
         self.sizes = {name: weight.numel() for name, weight in module.named_parameters()}
@@ -64,10 +65,14 @@ class _Products(TorchDispatchMode):
         elif name in _OPERANDS:
             left, right = args[_OPERANDS[name] :][:2]
             self._credit(self.origins.get(right, self.origins.get(left)), output.numel() * left.shape[-1])
-        elif name == "convolution":
-            self._credit(self.origins.get(args[1]), self.tokens * args[1].numel())
+        elif name == "convolution" or "rnn" in name or func.namespace != "aten":  # these use a weight once a token
+            for weights in filter(None, origins):
+                self._credit(weights, self.tokens * sum(map(self.sizes.__getitem__, weights)))
         elif name.startswith("_scaled_dot_product"):
             self.without_weights += (args[0].numel() + output[0].numel()) * args[1].shape[-2]
+            self.attention_layers += 1
+        elif name in ("_softmax", "_safe_softmax") and output.ndim > 2 and min(output.shape[-2:]) >= self.seq_len:
+            self.attention_layers += 1
         return output
 
     def _credit(self, weights: frozenset[str] | None, products: int) -> None:
@@ -96,7 +101,7 @@ def trace(module: nn.Module, logits: Logits, vocab_size: int, seq_len: int) -> T
     _check_output(output, (*ids.shape, vocab_size))
     output.sum().backward()
     with torch.no_grad():
-        with _Products(module, ids.numel()) as products:
+        with _Products(module, ids) as products:
             logits(ids)
         for training in (False, True):
             module.train(training)
@@ -108,7 +113,8 @@ def trace(module: nn.Module, logits: Logits, vocab_size: int, seq_len: int) -> T
         credited[pattern(name)] += products.by_weight[name]
     uses = {name: credited[name] / size / ids.numel() for name, size in sizes.items() if size}
     attention = 6 * products.without_weights / ids.numel()
-    return Trace(uses, frozenset(map(pattern, products.last)), attention, sum(kept.values()) / len(ids), random)
+    head = frozenset(map(pattern, products.last))
+    return Trace(uses, head, attention, products.attention_layers, sum(kept.values()) / len(ids), random)
 
 
 def _check_output(output: object, expected: tuple[int, ...]) -> None:
