@@ -77,6 +77,20 @@ def test_noise_that_runs_share_fools_a_paired_t_test_but_not_compare(simulate):
     assert np.mean([found.verdict == "a" for found in planted]) >= 0.9
 
 
+def test_the_least_loss_follows_runs_that_leave_the_law(simulate):
+    a = simulate(1, np.random.default_rng(0), budgets=2e10 * 2.0 ** np.arange(7), noise=0.001)
+    found = compare(a, a.assign(loss=a["loss"] * np.exp(0.01 * np.sin(1.5 * np.log(a["budget"] / 2e10)))), flops=4e10)
+    assert np.log(found.b.loss.value / found.a.loss.value) == pytest.approx(0.01 * np.sin(1.5 * np.log(2)), rel=0.3)
+
+
+def test_noise_that_belongs_to_trunks_is_not_taken_for_a_bend_in_the_law(simulate):
+    rng = np.random.default_rng(0)
+    a = simulate(1, rng, budgets=2e10 * 2.0 ** np.arange(7), noise=0.001)
+    b = a.assign(loss=a["loss"] + 0.02 * rng.standard_normal(len(a))[a["job"].factorize()[0]])
+    known, unknown = (np.ptp(compare(a, table).b.loss.interval) for table in (b, b.drop(columns="job")))
+    assert known < 0.85 * unknown
+
+
 def test_seeds_that_disagree_are_not_averaged_away(simulate):
     rng = np.random.default_rng(0)
     a, b = (simulate(1, rng, seeds=3, noise=0.003) for _ in range(2))

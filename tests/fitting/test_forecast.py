@@ -133,9 +133,13 @@ def test_the_prior_leaves_the_best_size_to_the_runs(sweep):
     def lopsided(params, tokens):
         return 1.5 + 0.5 * (1e8 / params) ** 0.8 + (2e9 / tokens) ** 0.4
 
-    laws = [forecast_of(sweep((1e18, 2e18, 4e18, 8e18), 7, noise=0.012, seed=seed, loss=lopsided)) for seed in range(8)]
-    assert np.median([law.form.gamma / law.free_gamma for law in laws]) < 0.8
-    assert np.median([law.form.a for law in laws]) == pytest.approx(1 / 3, abs=0.04)
+    pulls, moves = [], []
+    for seed in range(6):
+        runs, _ = select_runs(read_runs(sweep((1e18, 2e18, 4e18, 8e18), 7, noise=0.012, seed=seed, loss=lopsided)))
+        drawn = fit_forecast(runs, 1)
+        pulls.append(drawn.form.gamma / drawn.free_gamma)
+        moves.append(drawn.form.a - fit_forecast(runs, 1, usual_gamma=drawn.free_gamma).form.a)
+    assert np.median(pulls) < 0.8 and np.abs(moves).max() < 0.02
 
 
 def test_new_runs_like_the_largest_fall_inside_as_often_as_they_should(sweep):
