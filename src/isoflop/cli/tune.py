@@ -13,7 +13,7 @@ def command(
     config_dir: ConfigDir = None,
     cfg: Cfg = None,
 ) -> None:
-    """Find learning rate and batch rules for this data, and write a recipe that `run` takes.
+    """Find learning rate, batch and weight decay rules for this data, and write a recipe that `run` takes.
 
     Give it the overrides of the sweep that you mean to run. Run it again to resume.
 

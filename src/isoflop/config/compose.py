@@ -23,6 +23,7 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from isoflop.config.fields import from_plain, to_plain
 from isoflop.config.schema import Config
+from isoflop.config.user_code import is_named, pin
 from isoflop.errors import UserError
 from isoflop.files import shipped
 
@@ -58,12 +59,16 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
     if "sweep.default_budgets" in given and config.sweep.budgets:
         raise UserError("sweep.default_budgets has no effect, since sweep.budgets is set. Give that instead.")
     parts = [chosen["experiment"], *(chosen[group] for group in ("scale", "data", "model", "recipe") if group in given)]
+    optimizer = config.recipe.optimizer
+    parts += [optimizer.partition("@")[0]] * ("recipe.optimizer" in given)
+    optimizer = pin(optimizer, "recipe.optimizer") if is_named(optimizer) else optimizer
     own = config.sweep.default_budgets
     budgets: dict[str, Any] = {"default_budgets": ()} if config.sweep.budgets else {"budgets": own}
     name = config.name or _slug("-".join(map(str, parts)))
     return dataclasses.replace(
         config,
         name=name,
+        recipe=dataclasses.replace(config.recipe, optimizer=optimizer),
         sweep=dataclasses.replace(config.sweep, **budgets),
         dir=_absolute(config.dir or f"studies/{_slug(name)}"),
         cache_dir=_absolute(config.cache_dir or default_cache_dir()),

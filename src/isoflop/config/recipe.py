@@ -1,14 +1,17 @@
 """The `recipe` section: hyperparameters, and the rules that scale them with the model."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from isoflop.config.fields import Amount, NonNegative, Share, record
+from isoflop.config.fields import Amount, NonNegative, Share, from_plain, record
+from isoflop.config.user_code import is_named
 
 Precision = Literal["bf16", "fp32"]
 Schedule = Literal["wsd", "cosine"]
 Exponent = Annotated[float, Field(ge=-3, le=3)]
+BUILT_IN_OPTIMIZERS = ("adamw", "muon")
+MUON_MOMENTUM = 0.95
 
 
 @record
@@ -35,6 +38,18 @@ class Rule:
 _ConstantAllowed = BeforeValidator(lambda value: value if isinstance(value, dict | Rule) else {"scale": value})
 
 
+def _number_or_rule(value: Any) -> Any:
+    """Validate as the kind that the value looks like, so that an error speaks of that kind alone."""
+    kind: Any = Rule if isinstance(value, dict | Rule) else NonNegative
+    return from_plain(kind, value)
+
+
+def _known_optimizer(name: str) -> str:
+    if name not in BUILT_IN_OPTIMIZERS and not is_named(name):
+        raise ValueError(f"choose {', '.join(BUILT_IN_OPTIMIZERS)} or your own as module:function, not {name!r}")
+    return name
+
+
 @record
 class Beta2Rule:
     """Adam's beta2 as a function of the batch size: 0.5^(batch / half_life_tokens), kept between two bounds."""
@@ -49,12 +64,14 @@ class Beta2Rule:
 
 @record
 class RecipeConfig:
-    """The hyperparameters of training with AdamW. Every key here but `name` can change a loss."""
+    """The hyperparameters of training. Every key here but `name` can change a loss."""
 
     name: str = "custom"
     """A label for the recipe."""
+    optimizer: Annotated[str, AfterValidator(_known_optimizer)] = "adamw"
+    """The [optimizer](planning.md#optimizers): `adamw`, `muon`, or your own as `module:function`."""
     lr: Annotated[Rule, _ConstantAllowed]
-    """The peak learning rate."""
+    """The peak learning rate. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
     batch_size: Annotated[Rule, _ConstantAllowed]
     """The batch size in tokens, which is rounded to whole sequences."""
     warmup_tokens: Annotated[Rule, _ConstantAllowed]
@@ -63,8 +80,10 @@ class RecipeConfig:
     """Adam's decay rate for the first moment."""
     beta2: Beta2Rule
     """Adam's decay rate for the second moment, which falls as the batch grows."""
-    weight_decay: NonNegative = 0.1
-    """AdamW's weight decay, which is not applied to norms or the input embedding."""
+    momentum: Share = MUON_MOMENTUM
+    """Muon's Nesterov momentum. Other optimizers do not use it."""
+    weight_decay: Annotated[float | Rule, BeforeValidator(_number_or_rule)] = 0.1
+    """The decoupled weight decay, which is not applied to norms or the input embedding."""
     grad_clip: Amount = 1.0
     """The global norm to which gradients are clipped."""
     schedule: Schedule = "wsd"

@@ -49,7 +49,7 @@ class Config:
     """The whole config of a study."""
 
     name: str = ""
-    """The study's name. By default it is the experiment plus any scale, data, model or recipe that you chose."""
+    """The study's name. By default it is the experiment plus any scale, data, model, recipe or optimizer chosen."""
     dir: str = ""
     """The study's folder. By default it is `studies/<name>`."""
     cache_dir: str = ""

@@ -9,7 +9,7 @@ from isoflop.planning.runs import Run, by_job
 from isoflop.planning.shapes import Shape
 
 AUTOCAST_BYTES_PER_PARAM = 2  # the bf16 copy of the weights, on top of the training state
-CHECKPOINT_BYTES_PER_PARAM = 12  # fp32 weights and Adam's two moments
+CHECKPOINT_BYTES_PER_PARAM = 12  # fp32 weights and Adam's two moments; Muon needs less
 RECORD_BYTES = 200_000  # a run's result, curves and W&B files
 USABLE_MEMORY = 0.7
 CPU_MEMORY_BYTES = 2**30

@@ -3,7 +3,7 @@
 import math
 
 from isoflop.config.fields import record
-from isoflop.config.recipe import Precision, RecipeConfig, Rule, Schedule
+from isoflop.config.recipe import MUON_MOMENTUM, Precision, RecipeConfig, Rule, Schedule
 from isoflop.planning.shapes import Shape
 
 COSINE_FLOOR = 0.1  # Hoffmann et al. decay by 10x
@@ -26,6 +26,9 @@ class Hyper:
     init_std: float
     balance_weight: float
     precision: Precision
+    optimizer: str = "adamw"
+    """A user's own is named with the hash of its source."""
+    momentum: float = MUON_MOMENTUM
 
 
 def apply_rule(rule: Rule, shape: Shape, budget: float) -> float:
@@ -49,6 +52,11 @@ def _tidy(value: float) -> float:
     return float(f"{value:.5g}")
 
 
+def weight_decay(recipe: RecipeConfig, shape: Shape, budget: float) -> float:
+    decay = recipe.weight_decay
+    return _tidy(apply_rule(decay, shape, budget)) if isinstance(decay, Rule) else decay
+
+
 def _cooldown_start(steps: int, cooldown: float) -> int:
     return steps - max(1, round(cooldown * steps))
 
@@ -65,13 +73,15 @@ def resolve(recipe: RecipeConfig, shape: Shape, budget: float) -> tuple[Hyper, i
         warmup_steps=max(1, min(warmup, _cooldown_start(steps, recipe.cooldown))),
         beta1=recipe.beta1,
         beta2=_tidy(min(max(beta2, recipe.beta2.low), recipe.beta2.high)),
-        weight_decay=recipe.weight_decay,
+        weight_decay=weight_decay(recipe, shape, budget),
         grad_clip=recipe.grad_clip,
         schedule=recipe.schedule,
         cooldown=recipe.cooldown,
         init_std=_tidy(recipe.init_scale / math.sqrt(shape.width)),
         balance_weight=recipe.balance_weight if shape.experts else 0.0,
         precision=recipe.precision,
+        optimizer=recipe.optimizer,
+        momentum=recipe.momentum if recipe.optimizer == "muon" else MUON_MOMENTUM,
     )
     return hyper, steps
 

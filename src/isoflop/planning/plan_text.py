@@ -81,7 +81,7 @@ def _setup_lines(plan: Plan) -> Iterator[str]:
     yield (
         f"Model: {config.model.architecture}, context {config.model.seq_len}, vocabulary {plan.data.vocab_size:,} "
         f"({config.data.tokenizer}), {config.recipe.precision} on {config.train.device}, "
-        f"{config.recipe.schedule} schedule."
+        f"{config.recipe.optimizer}, {config.recipe.schedule} schedule."
     )
     yield f"Memory: the largest model, {plan.largest_run.shape.label}, {_memory(plan)}."
     tokens = f"{_size(plan.token_bytes)} of tokens in {config.cache_dir}"

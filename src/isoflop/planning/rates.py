@@ -29,10 +29,11 @@ class _Entry:
 
 
 def _folder(config: Config, vocab_size: int) -> Path:
-    """Rates hold for one model family, batch rule and way of taking steps."""
+    """Rates hold for one model family, batch rule, optimizer and way of taking steps."""
     train, recipe = config.train, config.recipe
     steps = [train.device, train.compile, train.cuda_graph, train.micro_batch, config.launcher.gpus_per_job]
     family = [to_plain(config.model) | {"name": None}, vocab_size, to_plain(recipe.batch_size), recipe.precision]
+    family += [recipe.optimizer] * (recipe.optimizer != "adamw")
     return Path(config.cache_dir, "rates", digest([steps, family]))
 
 

@@ -22,6 +22,8 @@ class Findings:
     fit: Fit | None = None
     recipe: Path | None = None
     failed: bool = False
+    command: tuple[str, ...] = ()
+    """The words of the command that sweeps with `recipe`."""
 
 
 @dataclass(frozen=True)

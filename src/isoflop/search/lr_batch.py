@@ -1,4 +1,4 @@
-"""The search for one size's best learning rate and batch, and the rules through the optima of several sizes."""
+"""The search for one size's best rate, batch and weight decay, and the rules through several sizes' optima."""
 
 import math
 from collections.abc import Container, Mapping, Sequence
@@ -9,6 +9,10 @@ import numpy as np
 
 RATES = range(-24, 3)
 """The learning rates that may be tried, as powers of two."""
+DECAY_STEP = 4.0
+"""Weight decays are tried this factor apart. A doubling often moves the loss less than its noise does."""
+DECAYS = range(-4, 4)
+"""The weight decays that may be tried, in such steps from the recipe's."""
 SCAN = (-4, -2, 0, 2, 4)
 """A search with nothing to go by first looks this many doublings from the starting rate."""
 OPTIMUM_ERROR = 0.35
@@ -20,20 +24,23 @@ class Cell(NamedTuple):
 
     lr: int
     batch: int
+    decay: int = 0
+    """The weight decay, which alone is counted from the recipe's, and in DECAY_STEPs."""
 
-    def moved(self, lr: int = 0, batch: int = 0) -> "Cell":
-        return Cell(self.lr + lr, self.batch + batch)
+    def moved(self, lr: int = 0, batch: int = 0, decay: int = 0) -> "Cell":
+        return Cell(self.lr + lr, self.batch + batch, self.decay + decay)
 
 
 @dataclass(frozen=True)
 class CellSearch:
-    """A coordinate search over learning rate and batch for one size, as far as it has got."""
+    """A coordinate search over learning rate, batch and weight decay for one size, as far as it has got."""
 
     losses: Mapping[Cell, float]
     """The loss of each trained cell, which is infinite where training diverged."""
     batches: Container[int]
     """The batches that can be trained."""
     halving_gain: float = 0.0
+    decays: Container[int] = (0,)
 
     def score(self, cell: Cell) -> float:
         return math.log(self.losses[cell]) - self.halving_gain * cell.batch
@@ -54,14 +61,23 @@ class CellSearch:
         return self._new([lowest.moved(lr=-3), lowest.moved(lr=-6)])
 
     def _new(self, cells: Sequence[Cell]) -> list[Cell]:
-        return [cell for cell in cells if cell not in self.losses and cell.lr in RATES and cell.batch in self.batches]
+        allowed = (cell for cell in cells if cell.lr in RATES and cell.batch in self.batches)
+        return [cell for cell in allowed if cell.decay in self.decays and cell not in self.losses]
 
     def optimum(self) -> "Optimum | None":
         if (best := self.best) is None:
             return None
         lr = self._vertex(best.moved(lr=-1), best, best.moved(lr=1))
         batch = self._vertex(best.moved(batch=-1), best, best.moved(batch=1))
-        return Optimum(best.lr + (lr or 0), best.batch + (batch or 0), lr is not None, batch is not None)
+        decay = self._vertex(best.moved(decay=-1), best, best.moved(decay=1))
+        return Optimum(
+            lr=best.lr + (lr or 0),
+            batch=best.batch + (batch or 0),
+            decay=best.decay + (decay or 0),
+            lr_inside=lr is not None,
+            batch_inside=batch is not None,
+            decay_inside=decay is not None,
+        )
 
     def _vertex(self, below: Cell, best: Cell, above: Cell) -> float | None:
         """The offset from `best` of the parabola's minimum, half a step at most. It is None at an edge of the grid."""
@@ -73,17 +89,19 @@ class CellSearch:
 
 
 def _around(cell: Cell) -> list[Cell]:
-    return [cell.moved(lr=-1), cell.moved(lr=1), cell.moved(batch=-1), cell.moved(batch=1)]
+    return [cell.moved(**{axis: step}) for axis in Cell._fields for step in (-1, 1)]
 
 
 @dataclass(frozen=True)
 class Optimum:
-    """The best rate and batch in doublings, and whether each has a trained neighbour on both sides."""
+    """The best point in a cell's units, and whether each axis has a trained neighbour on both sides."""
 
     lr: float
     batch: float
+    decay: float
     lr_inside: bool
     batch_inside: bool
+    decay_inside: bool
 
 
 @dataclass(frozen=True)
@@ -105,6 +123,7 @@ def correct(
     assumed: Sequence[float],
     inside: Sequence[bool],
     slopes: tuple[float, float],
+    step: float = 2.0,
 ) -> Correction:
     """Move a rule, which gives `assumed` at these sizes, onto their optima.
 
@@ -112,21 +131,22 @@ def correct(
     So the slope changes only if the optima rule it out, then only as far as they demand, and never out of `slopes`.
     An optimum that is not `inside` its grid is only a bound, and says nothing of the slope.
     The level weighs each size by N: larger runs are less noisy, and nearer to where the rule will be used.
+    `step` is the factor between the grid's points, which limits how well an optimum is known.
     """
     centre = float(np.average(np.log2(params), weights=params))
     x, y, prior = np.log2(params) - centre, np.log2(optima), np.log2(assumed)
     slope = float(np.polyfit(x, prior, 1)[0]) if len(x) > 1 else 0.0
-    measured, wanted = _slopes(x[list(inside)], (y - prior + slope * x)[list(inside)]), slope
+    measured, wanted = _slopes(x[list(inside)], (y - prior + slope * x)[list(inside)], step), slope
     if measured:
         wanted = float(np.clip(np.clip(slope, *measured), min(slopes[0], slope), max(slopes[1], slope)))
     factor = float(2 ** np.average(y - prior, weights=params))
     return Correction(factor, 2**centre, wanted - slope, slope, measured)
 
 
-def _slopes(x: np.ndarray, y: np.ndarray) -> tuple[float, float] | None:
+def _slopes(x: np.ndarray, y: np.ndarray, step: float) -> tuple[float, float] | None:
     if len(x) < 2:
         return None
     slope, level = np.polyfit(x, y, 1)
     scatter = math.sqrt(np.sum((y - level - slope * x) ** 2) / (len(x) - 2)) if len(x) > 2 else 0.0
-    error = max(OPTIMUM_ERROR, scatter) / math.sqrt(len(x) * np.var(x))
+    error = max(OPTIMUM_ERROR * math.log2(step), scatter) / math.sqrt(len(x) * np.var(x))
     return float(slope - 2 * error), float(slope + 2 * error)

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,15 @@ from isoflop.counts import format_count, format_factor
 from isoflop.errors import UserError
 from isoflop.files import publish
 from isoflop.search.base import Findings, Search
-from isoflop.search.lr_batch import CellSearch, Correction, Optimum, correct
+from isoflop.search.lr_batch import DECAY_STEP, CellSearch, Correction, Optimum, correct
 from isoflop.search.tune_sizes import TunedSize, by_size
 from isoflop.text import paragraphs, table
 
-SLOPES = {"lr": (-1.0, 0.0), "batch_size": (0.0, 0.9)}
+SLOPES = {"lr": (-1.0, 0.0), "batch_size": (0.0, 0.9), "weight_decay": (-0.5, 0.5)}
 """A larger model never gets a higher rate, a smaller batch or, at the same tokens a parameter, fewer steps."""
-TITLES = {"lr": "Learning rate", "batch_size": "Batch in tokens"}
+TITLES = {"lr": "Learning rate", "batch_size": "Batch in tokens", "weight_decay": "Weight decay"}
 HEADER = ("N", "points", "loss", "best lr", "start lr", "best batch", "start batch")
+DECAY_HEADER = ("best decay", "start decay")
 SHELL_LINES = re.compile(r"\+*(launcher\.(?:on_finish|setup|wrapper|options|cpu_options))=")
 """These overrides are not printed, since they may hold credentials and the output goes to the study's log."""
 
@@ -41,23 +42,45 @@ def write_recipe(search: Search, found: Mapping[TunedSize, CellSearch]) -> Findi
             "Check the data and the rest of the recipe; each run's result.json gives its reason."
         )
         return Findings(text, failed=True)
-    keys = list(TITLES) if search.config.tune.batch else ["lr"]
+    tune = search.config.tune
+    keys = ["lr", *["batch_size"] * tune.batch, *["weight_decay"] * tune.weight_decay]
     fitted = {key: _fit(key, optima) for key in keys}
     rules: dict[str, Any] = {key: rule for key, (rule, _) in fitted.items()}
-    file, usage = _write(search, dataclasses.replace(search.config.recipe, **rules))
+    file, command, usage = _write(search, dataclasses.replace(search.config.recipe, **rules))
     described = (line for key, (rule, correction) in fitted.items() for line in _describe(key, rule, correction))
-    return Findings(paragraphs(table(_rows(found), HEADER), [*_warnings(found), *described], usage), recipe=file)
+    optima_table = table(_rows(found), HEADER + DECAY_HEADER * tune.weight_decay)
+    return Findings(paragraphs(optima_table, [*_warnings(found), *described], usage), recipe=file, command=command)
+
+
+def joint_command(commands: Sequence[Sequence[str]]) -> str | None:
+    """Merge the commands of several searches into one --multirun, if they differ in their recipe alone."""
+    recipes = [word for command in commands for word in command if word.startswith("recipe=")]
+    rest = {tuple(word for word in command if word not in recipes) for command in commands}
+    if len(rest) > 1 or not len(set(recipes)) == len(commands) > 1:
+        return None
+    return shlex.join([*rest.pop(), "--multirun", "recipe=" + ",".join(word.partition("=")[2] for word in recipes)])
+
+
+def _best(key: str, size: TunedSize, optimum: Optimum) -> tuple[float, bool]:
+    """The best value of the recipe's `key` at one size, and whether it has a trained neighbour on both sides."""
+    return {
+        "lr": (2**optimum.lr, optimum.lr_inside),
+        "batch_size": (size.unit * 2**optimum.batch, optimum.batch_inside),
+        "weight_decay": (size.weight_decay(optimum.decay), optimum.decay_inside),
+    }[key]
 
 
 def _fit(key: str, optima: Mapping[TunedSize, Optimum]) -> tuple[Rule, Correction]:
     first = next(iter(optima))
     start = by_size(first.config, key, first)
+    values, inside = zip(*(_best(key, size, optimum) for size, optimum in optima.items()), strict=True)
     correction = correct(
         [size.shape.params for size in optima],
-        [2**best.lr if key == "lr" else size.unit * 2**best.batch for size, best in optima.items()],
+        values,
         [size.value(start) for size in optima],
-        [best.lr_inside if key == "lr" else best.batch_inside for best in optima.values()],
+        inside,
         SLOPES[key],
+        DECAY_STEP if key == "weight_decay" else 2.0,
     )
     exponent = round(start.params + correction.shift, 4)
     at_params = float(f"{correction.at_params:.2g}")
@@ -78,6 +101,7 @@ def _rows(found: Mapping[TunedSize, CellSearch]) -> Iterator[list[str]]:
                 f"{size.value(size.config.recipe.lr):.2g}",
                 f"{size.unit * 2**optimum.batch:,.0f}",
                 f"{size.value(size.config.recipe.batch_size):,.0f}",
+                *(f"{size.weight_decay(steps):.2g}" for steps in (optimum.decay, 0) if size.config.tune.weight_decay),
             ]
 
 
@@ -92,6 +116,8 @@ def _warnings(found: Mapping[TunedSize, CellSearch]) -> Iterator[str]:
         if size.config.tune.batch and not optimum.batch_inside:
             limit = "one sequence" if optimum.batch == 0 else "the largest that leaves enough steps"
             yield f"{at} the best batch is {limit}, so it is only a bound."
+        if size.config.tune.weight_decay and not optimum.decay_inside:
+            yield f"{at} the best weight decay is at the limit of those that are tried, so it is only a bound."
 
 
 def _describe(key: str, rule: Rule, correction: Correction) -> Iterator[str]:
@@ -111,7 +137,7 @@ def _describe(key: str, rule: Rule, correction: Correction) -> Iterator[str]:
         yield f"  The optima rule out the assumed slope, {assumed}. They allow {allowed}, so it moves to {moved}."
 
 
-def _write(search: Search, recipe: RecipeConfig) -> tuple[Path, list[str]]:
+def _write(search: Search, recipe: RecipeConfig) -> tuple[Path, tuple[str, ...], list[str]]:
     """Write the recipe, and give the command that uses it. Hydra takes one config folder, so it joins the user's."""
     own = search.study.path / "conf"
     file, folder = _publish(own, recipe), Path(search.request.config_dir or own)
@@ -123,18 +149,20 @@ def _write(search: Search, recipe: RecipeConfig) -> tuple[Path, list[str]]:
     overrides = [*(line for line in search.request.overrides if line not in private), f"recipe={file.stem}"]
     with suppress(UserError):  # the user's config files may have moved since
         overrides += _restored(recipe, compose(overrides, folder).recipe)
-    command = shlex.join(["isoflop", "run", "--config-dir", _near(folder), *overrides])
+    command = ("isoflop", "run", "--config-dir", _near(folder), *overrides)
     again = [f"Add your {' and '.join(private.values())} again."] if private else []
-    return file, [f"The recipe is {_near(file)}.{first} Use it with:", f"  {command}", *again]
+    return file, command, [f"The recipe is {_near(file)}.{first} Use it with:", f"  {shlex.join(command)}", *again]
 
 
 def _publish(folder: Path, recipe: RecipeConfig) -> Path:
     """Write under the first name that is free or holds this recipe: a sweep only resumes with its own recipe."""
-    files = (folder / "recipe" / f"tuned{f'-{n}' * (n > 1)}.yaml" for n in itertools.count(1))
+    optimizer = recipe.optimizer.partition("@")[0]  # without its source's hash, so that the recipe outlives an edit
+    stem = "tuned" if optimizer == "adamw" else f"tuned-{re.sub('[.:]', '_', optimizer)}"
+    files = (folder / "recipe" / f"{stem}{f'-{n}' * (n > 1)}.yaml" for n in itertools.count(1))
     while True:
         file = next(files)
-        plain = to_plain(recipe) | {"name": file.stem}
-        plain |= {key: to_plain(getattr(recipe, key), defaults=False) for key in (*TITLES, "warmup_tokens")}
+        plain = to_plain(recipe) | {"name": file.stem, "optimizer": optimizer}
+        plain |= {key: to_plain(getattr(recipe, key), defaults=False) for key in ("lr", "batch_size", "warmup_tokens")}
         text = "# Written by `isoflop tune`.\n" + yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)
         if (not file.exists() and publish(file, text)) or file.read_bytes() == text.encode():
             return file

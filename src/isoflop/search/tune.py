@@ -1,8 +1,9 @@
-"""A search for a recipe's learning rate and batch: the smallest size alone, then the others from its optimum."""
+"""A search for a recipe's rate, batch and weight decay: the smallest size alone, then the others from its optimum."""
 
 import dataclasses
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from isoflop.search.base import Findings, Search
 from isoflop.search.lr_batch import CellSearch
 from isoflop.search.recipe import write_recipe
 from isoflop.search.request import Overrides, Request, configs_of, override_lines
-from isoflop.search.tune_sizes import PUBLISHED, TunedSize, by_size, tuned_sizes
+from isoflop.search.tune_sizes import TunedSize, by_size, tuned_sizes
 from isoflop.study.match import existing_study
 from isoflop.study.records import Round
 from isoflop.text import listing, plural
@@ -32,6 +33,9 @@ def tune_requests(overrides: Overrides, config_dir: str | Path | None = None, mu
     """Make a request for each study, in its sweep's folder with -tune added unless the overrides name one."""
     configs, typed = configs_of(overrides, config_dir, multirun), override_lines(overrides)
     suffix = "" if any(re.match(r"\+*dir=", line) for line in typed) else "-tune"
+    if not config_dir and len({config.recipe.optimizer for config in configs}) == len(configs) > 1:
+        # Hydra takes one config folder, so recipes that are to be swept together must share one.
+        config_dir = Path(os.path.commonpath([config.dir for config in configs]), "conf")
     return [
         Request(
             kind="tune",
@@ -62,11 +66,12 @@ class TuneSearch(Search):
         (first, smallest), *others = found.items()
         wanted = {first: smallest.next_cells() if earlier else smallest.first_cells(first.start, scan=True)}
         if not wanted[first] and (optimum := smallest.optimum()):
-            lr, batch = (by_size(self.config, key, first) for key in PUBLISHED)
+            lr, batch = (by_size(self.config, key, first) for key in ("lr", "batch_size"))
             for size, search in others:
                 guess = size.nearest(
                     2**optimum.lr * size.value(lr) / first.value(lr),
                     2**optimum.batch * first.unit * size.value(batch) / first.value(batch),
+                    round(optimum.decay),
                 )
                 wanted[size] = search.next_cells() if search.losses else search.first_cells(guess, scan=False)
         runs = [run for size, cells in wanted.items() for run in size.runs(self.study.manifest.id, cells)]
@@ -115,15 +120,16 @@ def _reason(size: TunedSize, search: CellSearch, count: int) -> str:
         return f"{at} the search opens with {points}."
     if (best := search.best) is None:
         return f"{at} every run diverged, so lower rates follow."
+    decay = f" weight_decay={size.weight_decay(best.decay):.2g}" * size.config.tune.weight_decay
     return (
-        f"{at} the best so far is lr={2.0**best.lr:.2g} batch={size.unit << best.batch}, "
+        f"{at} the best so far is lr={2.0**best.lr:.2g} batch={size.unit << best.batch}{decay}, "
         f"with {points} beside it still to train."
     )
 
 
 def _stand_ins(size: TunedSize, data_id: str, decided: Sequence[Run], scan: bool) -> list[Run]:
     """Make up the undecided runs of a typical search, which is one whose best cell moves once."""
-    count = 3 * scan + (8 if size.config.tune.batch else 4)
+    count = 3 * scan + (8 if size.config.tune.batch else 4) + 4 * size.config.tune.weight_decay
     typical = size.runs(data_id, [size.start.moved(lr=-step) for step in range(count)])
     left = len(typical) - sum(run.shape == size.shape for run in decided)
     return [run for run in typical if run not in decided][: max(0, left)]
@@ -143,8 +149,9 @@ def _summary(plan: Plan, sweep: Plan) -> Iterator[str]:
     tune, finished = plan.config.tune, len(plan.runs) - len(plan.missing)
     sizes = listing(map(format_count, sorted({run.params for run in plan.runs})))
     done = f", {finished} of them finished" if finished else ""
+    searched = "learning rate" + " and batch" * tune.batch + ", and the weight decay," * tune.weight_decay
     yield (
-        f"{plan.config.name}: the learning rate{' and batch' * tune.batch} at N = {sizes}, with "
+        f"{plan.config.name}: the {searched} at N = {sizes}, with "
         f"{tune.tokens_per_param:g} tokens a parameter. {'About ' * bool(plan.missing)}{len(plan.runs)} runs{done}."
     )
     if plan.missing:

@@ -1,4 +1,4 @@
-"""The sizes that `tune` trains, and how a cell of the rate and batch grid becomes their runs."""
+"""The sizes that `tune` trains, and how a cell of the search's grid becomes their runs."""
 
 import dataclasses
 import math
@@ -11,18 +11,18 @@ from isoflop.config.schema import Config
 from isoflop.counts import format_count
 from isoflop.errors import UserError
 from isoflop.planning.grid import grid_shapes
-from isoflop.planning.hyper import apply_rule, resolve
+from isoflop.planning.hyper import apply_rule, resolve, weight_decay
 from isoflop.planning.ladder import family, shape_near, shape_of
 from isoflop.planning.runs import MIN_STEPS, Run, make_run
 from isoflop.planning.shapes import Shape
-from isoflop.search.lr_batch import RATES, Cell, CellSearch
+from isoflop.search.lr_batch import DECAY_STEP, DECAYS, RATES, Cell, CellSearch
 from isoflop.study.folder import Study
 from isoflop.study.records import Round
 
 SPREAD = (2.2, 5.0)
 """The default sizes after the first are these multiples of it. A run's cost grows with the square."""
-PUBLISHED = {"lr": -1 / 3, "batch_size": 0.7}
-"""A rule with no exponent of N starts from these: those of OLMo-core's ladder and of Porian et al."""
+PUBLISHED = {"lr": -1 / 3, "batch_size": 0.7, "weight_decay": 0.0}
+"""A rule with no exponent of N starts from these: those of OLMo-core's ladder and of Porian et al., and a constant."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +51,22 @@ class TunedSize:
         count = int(self.tokens / (MIN_STEPS * self.unit)).bit_length()
         return range(count if self.config.tune.batch else min(count, 1))
 
+    @property
+    def decays(self) -> range:
+        return DECAYS if self.config.tune.weight_decay else range(1)
+
+    def weight_decay(self, steps: float = 0) -> float:
+        """The weight decay this many steps of the grid from the recipe's."""
+        return weight_decay(self.config.recipe, self.shape, self.budget) * math.pow(DECAY_STEP, steps)
+
     def value(self, rule: Rule) -> float:
         return apply_rule(rule, self.shape, self.budget)
 
-    def nearest(self, lr: float, batch_size: float) -> Cell:
+    def nearest(self, lr: float, batch_size: float, decay: int = 0) -> Cell:
         def within(value: float, allowed: range) -> int:
             return min(max(round(math.log2(value)), allowed[0]), allowed[-1])
 
-        return Cell(within(lr, RATES), within(batch_size / self.unit, self.batches))
+        return Cell(within(lr, RATES), within(batch_size / self.unit, self.batches), decay)
 
     @property
     def start(self) -> Cell:
@@ -67,7 +75,10 @@ class TunedSize:
     def runs(self, data_id: str, cells: Sequence[Cell]) -> list[Run]:
         recipes = (
             dataclasses.replace(
-                self.config.recipe, lr=Rule(scale=2.0**cell.lr), batch_size=Rule(scale=self.unit << cell.batch)
+                self.config.recipe,
+                lr=Rule(scale=2.0**cell.lr),
+                batch_size=Rule(scale=self.unit << cell.batch),
+                weight_decay=self.weight_decay(cell.decay),
             )
             for cell in cells
         )
@@ -81,15 +92,17 @@ class TunedSize:
         """Gather this size's mean loss in each cell. Every run of `rounds` must have finished."""
         losses: dict[Cell, list[float]] = {}
         for run in (run for round_ in rounds for run in round_.runs if run.shape == self.shape):
-            cell = self.nearest(run.hyper.lr, run.hyper.batch_size)
+            decay = min(self.decays, key=lambda steps: abs(self.weight_decay(steps) - run.hyper.weight_decay))
+            cell = self.nearest(run.hyper.lr, run.hyper.batch_size, decay)
             losses.setdefault(cell, []).append(study.loss(run) or math.inf)
         means = {cell: statistics.fmean(each) for cell, each in losses.items()}
-        return CellSearch(means, self.batches, self.config.tune.halving_gain)
+        return CellSearch(means, self.batches, self.config.tune.halving_gain, self.decays)
 
 
 def by_size(config: Config, key: str, size: TunedSize) -> Rule:
     """The recipe's rule `key` in terms of N and width alone, equal to it at `size`: what the search starts from."""
-    rule: Rule = getattr(config.recipe, key)
+    given: Rule | float = getattr(config.recipe, key)
+    rule = given if isinstance(given, Rule) else Rule(scale=given)
     if (rule.params or rule.width) and not (rule.tokens or rule.flops):
         return rule
     # At a fixed number of tokens a parameter, D grows as N does and C as its square.
@@ -100,6 +113,8 @@ def by_size(config: Config, key: str, size: TunedSize) -> Rule:
 
 def tuned_sizes(config: Config, vocab_size: int, earlier: Sequence[Round] = ()) -> list[TunedSize]:
     """Choose the sizes, smallest first. The first round's stand, whatever budgets a later timing gives the sweep."""
+    if config.tune.weight_decay and not config.recipe.weight_decay:
+        raise UserError("tune.weight_decay searches multiples of recipe.weight_decay, which is 0. Start it at 0.1.")
     if earlier:
         return [TunedSize(config, shape_of(config.model, vocab_size, *shape)) for shape in earlier[0].notes["sizes"]]
     shapes = _listed(config, vocab_size) if config.tune.sizes else _small_end(config, vocab_size)

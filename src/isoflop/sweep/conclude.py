@@ -17,6 +17,7 @@ from isoflop.planning.rates import cache_rates
 from isoflop.reporting.report import report
 from isoflop.reporting.status import Status, headline, summarise
 from isoflop.search.base import Findings, Search
+from isoflop.search.recipe import joint_command
 from isoflop.study.folder import Study
 from isoflop.study.rates import measured_rates
 from isoflop.study.tasks import ExitReason, is_disk_full
@@ -47,6 +48,8 @@ class SweepResult(Displayed):
     """The recipe file that `tune` wrote."""
     failed: bool = False
     """Whether `tune` ended without a recipe, every run diverged, or the results could not be written."""
+    command: tuple[str, ...] = ()
+    """The words of the command that sweeps with `recipe`."""
 
     @property
     def exit_code(self) -> int:
@@ -95,7 +98,8 @@ def conclude(search: Search, reason: ExitReason) -> SweepResult:
         parts.append("Type the same command to try the failed runs again.")
     parts.append("\n".join([headline(status), *filter(None, [HOW_TO_GO_ON.get(reason)]), *_files(study, found.fit)]))
     text = "\n\n".join(filter(None, parts))
-    return SweepResult(study.path, reason, status, found.fit, text, found.recipe, failed or diverged or found.failed)
+    failed = failed or diverged or found.failed
+    return SweepResult(study.path, reason, status, found.fit, text, found.recipe, failed, found.command)
 
 
 def _cache_rates(search: Search) -> None:
@@ -132,6 +136,8 @@ def closing_text(results: Sequence[SweepResult]) -> str:
     texts = [result.text for result in results]
     if len(results) > 1 and not any(each.recipe or each.failed or each.exit_code == EXIT_STOPPED for each in results):
         texts.append(f"Compare them: isoflop compare {shlex.join(str(each.path) for each in results[:2])}")
+    if together := joint_command([result.command for result in results]):
+        texts.append(f"Sweep with each recipe, ready to compare:\n  {together}")
     return "\n\n".join(texts)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from accelerate import Accelerator
 
+from isoflop.config.recipe import BUILT_IN_OPTIMIZERS
 from isoflop.config.schema import TrainConfig
 from isoflop.errors import UserError
 from isoflop.laws.gpus import gpu_matching
@@ -74,7 +75,11 @@ def choose_path(
     return StepPath(
         micro_batch=choose_micro_batch(run, local, train, device.memory_bytes, limit),
         compiled=traceable and wanted,
-        cuda_graph=traceable and on_gpu and ranks == 1 and train.cuda_graph,
+        cuda_graph=traceable
+        and on_gpu
+        and ranks == 1
+        and train.cuda_graph
+        and run.hyper.optimizer in BUILT_IN_OPTIMIZERS,
     )
 
 

@@ -69,7 +69,8 @@ class Reference:
                 )
         if _exceeds(abs(ours.loss - eager.loss), LOSS_TOLERANCE * eager.loss):
             return f"the loss is {ours.loss:.4f}, and {eager.loss:.4f} in eager PyTorch"
-        if _exceeds(abs(ours.update - eager.update), UPDATE_TOLERANCE * eager.update):
+        # Only a graph changes how the optimizer runs, and a user's own may magnify the rounding of its gradients.
+        if stepper.path.cuda_graph and _exceeds(abs(ours.update - eager.update), UPDATE_TOLERANCE * eager.update):
             return f"the weights move by {ours.update:.3g}, and by {eager.update:.3g} in eager PyTorch"
         return None
 

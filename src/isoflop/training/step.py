@@ -63,7 +63,8 @@ class Stepper:
         """Take one update, with no read on the host. Returns STEP_METRICS, as far as the model has them."""
         # DDP averages the ranks' gradients, and the ranks' shares may be uneven: scale sums, not means.
         ranks, losses, balances, loads = self.accelerator.num_processes, [], [], []
-        self._optimizer.zero_grad()
+        for weight in self._weights:
+            weight.grad = None
         micro_batches = self._tokens.split(self.path.micro_batch)
         for micro_batch in micro_batches:
             with (
@@ -94,9 +95,10 @@ class Stepper:
         """Start a step for each staged batch, and return [step, metric] without waiting for a GPU."""
         metrics = []
         with contextlib.nullcontext() if self.path.compiled else plain_eager():
-            for step_tokens, lr in zip(staged, self._upload(torch.tensor(rates)), strict=True):
+            for step_tokens, rate, lr in zip(staged, rates, self._upload(torch.tensor(rates)), strict=True):
                 self._tokens.copy_(step_tokens)
                 self._lr.copy_(lr)
+                self._optimizer.set_rate(rate)
                 metrics.append(self.take().clone())
         mean: Tensor = self.accelerator.reduce(torch.stack(metrics), "mean")
         return mean
@@ -111,19 +113,17 @@ class Stepper:
         return {name: weight.grad.to("cpu", copy=True) for name, weight in weights if weight.grad is not None}
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for name, weight in self.decoder.named_parameters():
-            tensors[f"model.{name}"] = weight.detach()
-            tensors |= {f"{key}.{name}": value for key, value in self._optimizer.state[weight].items()}
-        return tensors
+        return {f"model.{name}": weight.detach() for name, weight in self.decoder.named_parameters()}
 
     def snapshot(self) -> dict[str, Tensor]:
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}
+        tensors = self._tensors() | self._optimizer.state()
+        return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
         """Load a snapshot in place, since a captured graph keeps the addresses that it saw."""
         for name, tensor in self._tensors().items():
             tensor.copy_(snapshot[name])
+        self._optimizer.restore(snapshot)
 
 
 def new_stepper(accelerator: Accelerator, run: Run, path: StepPath) -> Stepper:
