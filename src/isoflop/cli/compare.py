@@ -19,7 +19,7 @@ def command(
     out: Annotated[Path | None, option("DIR", "Write the figure here. The default is beside study A.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say which of two studies reaches a loss with less compute, by how much, and how sure that is.
+    """Say which of two studies reaches a loss with less compute and device time, by how much, and how surely.
 
     Example: isoflop compare studies/web studies/code --flops 1e21
     """

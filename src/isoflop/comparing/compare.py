@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from isoflop.comparing import diagnostics, gap
+from isoflop.comparing.device_time import device_time
 from isoflop.comparing.frontier import fit_frontier
 from isoflop.comparing.measures import Measure, shared_measures
 from isoflop.comparing.result import Comparison, Side
@@ -57,7 +58,9 @@ def compare_tables(tables: tuple[RunTable, RunTable], flops: float | str | None,
     if len({table.counting() for table in tables} - {"as in the table"}) > 1:
         warnings.append("A and B count parameters differently, which moves their compute. Use --column params=NAME.")
     warnings += dict.fromkeys(note for table in tables for note in table.notes)
-    found = replace(found, held_out=by_set)
+    in_time, about_time = device_time(tables, (found.a, found.b), found.flops)
+    warnings += about_time
+    found = replace(found, held_out=by_set, device_time=in_time)
     return replace(found, remedy=diagnostics.remedy(found), warnings=(*diagnostics.warnings(found), *warnings))
 
 

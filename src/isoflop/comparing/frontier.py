@@ -23,6 +23,7 @@ from isoflop.fitting.runs import Ints, Runs, levels
 from isoflop.laws.form import Floats, Form
 
 DRAWS = 4000
+_SIZE_DRAWS = 100
 _MOST_RUNS = 160
 _NEAR_OPTIMUM = 6.0
 """Runs within this factor of the best size are used, where there are enough. The law fits the others worst."""
@@ -70,6 +71,15 @@ def fit_frontier(runs: Runs, seeds: Ints | None, flops: Floats, rng: np.random.G
     log_loss, beyond = np.log(path.loss) + shifts, flops >= _compute(runs).max()
     log_loss[:, beyond] = np.minimum.accumulate(log_loss[:, beyond], axis=1)  # more compute never hurts
     return Frontier(flops, log_loss, path.params, ladder, noise)
+
+
+def size_errors(runs: Runs, flops: float, ladder: bool) -> Floats:
+    """Draw errors of ln(best size) at one budget, by resampling the runs. A ladder's sizes are given, and have none."""
+    if ladder:
+        return np.zeros(1)
+    forms = fit_forecast(runs.thinned(2 * _MOST_RUNS), _SIZE_DRAWS).draws
+    sizes = np.log([_path(form, runs, np.array([flops]), ladder).params[0] for form in forms])
+    return np.asarray(sizes - np.median(sizes))
 
 
 def _is_ladder(runs: Runs) -> bool:

@@ -47,6 +47,21 @@ class Side:
         }
 
 
+@dataclass(frozen=True)
+class DeviceTime:
+    multiplier: Estimate | None = None
+    """The device time that B needs over the time that A needs, for the same loss as the compute multiplier's."""
+    device: str | None = None
+    reason: str | None = None
+    """Why there is no multiplier."""
+
+    def document(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"verdict": None, "multiplier": None, "intervals": {}}
+        if self.multiplier:
+            found = {"verdict": verdict(self.multiplier), **_with_intervals(multiplier=self.multiplier)}
+        return found | {"device": self.device, "reason": self.reason}
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison(Displayed):
     multiplier: Estimate
@@ -59,6 +74,7 @@ class Comparison(Displayed):
     crossover: Crossover | None
     held_out: Mapping[str, Estimate] = field(default_factory=dict)
     """The multiplier on each held-out set, where there are several."""
+    device_time: DeviceTime = field(default_factory=DeviceTime)
     remedy: str | None = None
     """What would settle it, where the verdict is "cannot tell"."""
     warnings: tuple[str, ...] = ()
@@ -114,6 +130,7 @@ class Comparison(Displayed):
         return {
             "verdict": self.verdict,
             **_with_intervals(multiplier=self.multiplier),
+            "device_time": self.device_time.document(),
             "flops": self.flops,
             "measure": self.measure,
             "unit": self.unit,

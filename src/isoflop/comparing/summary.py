@@ -1,7 +1,7 @@
 """The text that `isoflop compare` prints."""
 
 from isoflop.comparing.gap import Estimate, verdict
-from isoflop.comparing.result import Comparison, Side
+from isoflop.comparing.result import Comparison, DeviceTime, Side
 from isoflop.counts import format_count, format_flops
 from isoflop.text import bullets, paragraphs, plural, table, with_interval
 
@@ -12,6 +12,7 @@ def summary(found: Comparison) -> str:
     answer = [
         f"{found.headline}.",
         f"B needs {_times(found.multiplier)} the compute of A for the same loss. Brackets are 95% intervals.",
+        _device_time(found.device_time),
         _crossover(found),
     ]
     sides = [_side("A", found.a), _side("B", found.b)]
@@ -27,6 +28,12 @@ def summary(found: Comparison) -> str:
 
 def _times(multiplier: Estimate) -> str:
     return f"{format_count(multiplier.value)}x [{format_count(multiplier.low)}, {format_count(multiplier.high)}]"
+
+
+def _device_time(found: DeviceTime) -> str:
+    if not (multiplier := found.multiplier):
+        return f"No multiplier in device time: {found.reason}."
+    return f"B needs {_times(multiplier)} the device time of A ({found.device}): {_WINNERS[verdict(multiplier)]}."
 
 
 def _side(label: str, side: Side) -> tuple[str, ...]:
