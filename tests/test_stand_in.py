@@ -54,8 +54,14 @@ def run(corpus, tmp_path):
 
 @pytest.mark.parametrize(
     ("card", "overrides"),
-    [({}, []), (A100, []), (T4, ["recipe.precision=fp32"]), ({}, ["model=moe", *SHORT])],
-    ids=["H100", "A100", "T4 in fp32", "H100 with experts"],
+    [
+        ({}, []),
+        (A100, []),
+        (T4, ["recipe.precision=fp32"]),
+        ({}, ["model=moe", *SHORT]),
+        ({}, ["recipe.optimizer=muon", *SHORT]),
+    ],
+    ids=["H100", "A100", "T4 in fp32", "H100 with experts", "H100 with Muon"],
 )
 def test_a_study_reaches_its_report_compiled_and_replayed(run, card, overrides):
     done = run(*overrides, **card)

@@ -51,17 +51,20 @@ def check_seconds(accelerator, run, path):
 
 def main():
     accelerator, experiment = Accelerator(), ["experiment=h100_1h", "sweep.gpu=h100", "train.compile=true"]
-    print(f"MODELLED\n{'shape':8}{'step':>10}{'MFU':>7}{'peak memory':>13}{'uncompiled':>12}")
+    print(f"MODELLED\n{'shape':8}{'step':>10}{'MFU':>7}{'peak memory':>13}{'uncompiled':>12}{'Muon':>8}")
     for width in WIDTHS:
         config = isoflop.compose([*experiment, "sweep.budgets=[1e18]", f"sweep.sizes=[{{width:{width}}}]"])
         (run,) = grid(config, "data", 8192)
         path = choose_path(accelerator, [run], config.train)
         fast, eager = (modelled(accelerator, run, each) for each in (path, StepPath(path.micro_batch)))
+        muon = modelled(
+            accelerator, dataclasses.replace(run, hyper=dataclasses.replace(run.hyper, optimizer="muon")), path
+        )
         seconds = fast.total("seconds")
         mfu = run.shape.flops_per_token * run.hyper.batch_size / seconds / 989e12
         print(
             f"{run.shape.label:8}{1e3 * seconds:7.2f} ms{mfu:7.1%}{fast.peak_bytes / 1e9:10.2f} GB"
-            f"{eager.total('seconds') / seconds:11.1f}x",
+            f"{eager.total('seconds') / seconds:11.1f}x{muon.total('seconds') / seconds:7.2f}x",
             flush=True,
         )
     plan = isoflop.plan(experiment)

@@ -54,6 +54,15 @@ def test_stopped_under_one_count_of_ranks_and_resumed_under_the_other(
 
 
 @pytest.mark.usefixtures("isolated")
+def test_muon_on_two_ranks_ends_as_on_one(tmp_path, tiny, losses):
+    for ranks in (1, 2):
+        own = [ONE_JOB, "sweep.budgets=[1e9]", "recipe.optimizer=muon", f"launcher.gpus_per_job={ranks}"]
+        isoflop.run([*tiny, *own, f"dir={tmp_path / str(ranks)}"])
+    assert [result.execution.devices for _, _, result in Study.open(tmp_path / "2").states()] == [2]
+    assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-4)
+
+
+@pytest.mark.usefixtures("isolated")
 def test_the_ranks_of_one_machine_listen_on_loopback_alone(tmp_path, small, until, in_mid_run, monkeypatch):
     """Also where a site's profile names its own network. No NCCL runs here, so only its variables are checked."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

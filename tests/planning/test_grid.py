@@ -107,3 +107,9 @@ def test_too_many_runs_are_refused():
     many = dataclasses.replace(config, sweep=dataclasses.replace(config.sweep, seeds=tuple(range(1_000))))
     with pytest.raises(UserError, match="more than 10,000 runs"):
         grid(many, "data", 257)
+
+
+def test_weight_decay_follows_a_rule_and_a_constant_one_names_the_same_runs_as_a_number():
+    assert grid(config_of("recipe.weight_decay={scale:0.1}"), "data", 257) == grid(config_of(), "data", 257)
+    for run in grid(config_of("recipe.weight_decay={scale:2,width:-1}"), "data", 257):
+        assert run.hyper.weight_decay == pytest.approx(2 / run.shape.width, rel=1e-4)

@@ -8,11 +8,12 @@ import isoflop
 from isoflop.config.compose import compose
 from isoflop.planning.hyper import apply_rule
 from isoflop.planning.runs import by_job
+from isoflop.search.request import sweep_requests
 from isoflop.search.tune import tune_requests
 from isoflop.study.folder import Study
 from isoflop.study.records import PHASES, Execution, Failure, Result
 from isoflop.sweep.begin import begin
-from isoflop.sweep.conclude import conclude
+from isoflop.sweep.conclude import closing_text, conclude
 from isoflop.sweep.loop import pending
 from isoflop.sweep.plan import plan_all
 
@@ -185,3 +186,33 @@ def test_a_real_search_lowers_the_loss_of_a_sweep_that_takes_its_recipe(cli):
     assert tuned["lr"] > 16 * untuned["lr"] and tuned["loss"] < untuned["loss"] - 0.5
     refused = cli("tune", *shlex.split(command)[2:], "dir=studies/demo-tuned")
     assert refused.code == 2 and "holds a sweep" in refused.err
+
+
+@pytest.mark.parametrize("start", ["0.01", "{scale:0.1,params:-0.1}"])
+def test_the_weight_decay_can_be_searched(start):
+    def loss(run):
+        return (value := planted(run)) and value * math.exp(0.005 * math.log2(run.hyper.weight_decay / 0.3) ** 2)
+
+    done = simulate("tune.weight_decay=true", f"recipe.weight_decay={start}", loss=loss)
+    for run in printed_sweep(done).runs:
+        assert run.hyper.weight_decay == pytest.approx(0.3, rel=0.02 if start == "0.01" else 0.15)
+        assert run.hyper.lr == pytest.approx(best_lr(run.shape), rel=0.02)
+    assert "best decay" in done.text and "Weight decay: " in done.text
+    with pytest.raises(isoflop.UserError, match="which is 0"):
+        simulate("tune.weight_decay=true", "recipe.weight_decay=0", "dir=none")
+
+
+def test_optimizers_are_tuned_apart_and_then_swept_by_one_command(finish_run):
+    def rate(run):
+        return best_lr(run.shape) * (2 if run.hyper.optimizer == "muon" else 1)
+
+    overrides = [*QUIET, "recipe.optimizer=adamw,muon", "tune.batch=false"]
+    searches = begin(tune_requests(overrides, multirun=True), lambda plan: None)
+    for search in searches:
+        while runs := pending(search, lambda reason: None):
+            finish_run(search.study, runs[0], 2 * math.exp(0.02 * math.log2(runs[0].hyper.lr / rate(runs[0])) ** 2))
+    _, _, _, folder, *words = shlex.split(closing_text([conclude(each, "done") for each in searches]).splitlines()[-1])
+    assert words[-2:] == ["--multirun", "recipe=tuned,tuned-muon"]
+    sweeps = plan_all(sweep_requests([word for word in words if word != "--multirun"], folder, multirun=True))
+    assert [sweep.config.recipe.optimizer for sweep in sweeps] == ["adamw", "muon"]
+    assert all(run.hyper.lr == pytest.approx(rate(run), rel=0.02) for sweep in sweeps for run in sweep.runs)

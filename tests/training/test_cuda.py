@@ -44,7 +44,7 @@ def assert_follows(fast, plain):
         assert fast.study.result(ours).loss == pytest.approx(plain.study.result(theirs).loss, rel=TOLERANCE)
 
 
-@pytest.mark.parametrize("variant", ["model=qwen3", "train.micro_batch=4", "model=moe"])
+@pytest.mark.parametrize("variant", ["model=qwen3", "train.micro_batch=4", "model=moe", "recipe.optimizer=muon"])
 def test_the_fast_path_follows_plain_eager_through_a_branch(gpu, bench, variant):
     fast, plain = bench(gpu, *FAST, variant, name="fast"), bench(gpu, *PLAIN, variant, name="plain")
     fast.train()

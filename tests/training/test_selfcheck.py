@@ -32,7 +32,8 @@ def scaling(name, factor):
 
 
 @pytest.mark.parametrize(
-    "variant", [["model=qwen3"], ["recipe.precision=bf16"], ["model=moe", "recipe.precision=bf16"]]
+    "variant",
+    [["model=qwen3"], ["recipe.precision=bf16"], ["model=moe", "recipe.precision=bf16"], ["recipe.optimizer=muon"]],
 )
 def test_a_sound_path_passes_and_then_trains_as_if_unchecked(check, cpu, random_batches, tmp_path, variant):
     torch._dynamo.reset()

@@ -47,10 +47,10 @@ def test_the_micro_batch_changes_nothing_but_rounding(cpu, one_run, random_batch
     torch.testing.assert_close(whole, pieces, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["qwen3", "moe"])
-def test_a_recording_of_one_step_can_stand_in_for_all(cpu, one_run, random_batches, model):
+@pytest.mark.parametrize(("model", "optimizer"), [("qwen3", "adamw"), ("moe", "adamw"), ("moe", "muon")])
+def test_a_recording_of_one_step_can_stand_in_for_all(cpu, one_run, random_batches, model, optimizer):
     """What a CUDA graph needs: static shapes, no read on the host, and all state in tensors that stay in place."""
-    run = one_run(*SIZE, f"model={model}")
+    run = one_run(*SIZE, f"model={model}", f"recipe.optimizer={optimizer}")
     batches, rates = random_batches(run, 6), [1e-3 * step for step in range(1, 7)]
     expected = new_stepper(cpu, run, StepPath(2)).enqueue(batches, rates)
     stepper = new_stepper(cpu, run, StepPath(2))

@@ -47,6 +47,8 @@ def weight_groups(model: LanguageModel, hyper: Hyper) -> list[dict[str, Any]]:
 class UserOptimizer:
     """Follows the schedule and resumes exactly. An optimizer that cannot is refused, after a trial of a few steps."""
 
+    _optimizer: torch.optim.Optimizer
+
     def __init__(self, model: LanguageModel, hyper: Hyper) -> None:
         self._model, self._hyper, self._function = model, hyper, user_code.load(hyper.optimizer, KEY)
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
