@@ -15,6 +15,7 @@ from isoflop.advice.target_config import TargetConfig, read_target_config
 from isoflop.advice.tradeoffs import Choice
 from isoflop.config.data import DataConfig
 from isoflop.config.fields import from_plain, to_plain
+from isoflop.config.recipe import RecipeConfig
 from isoflop.counts import format_count, format_flops
 from isoflop.data.pipeline import make_manifests
 from isoflop.data.tokenizer import GPT2_VOCAB_SIZE, offline_vocab_size
@@ -267,7 +268,8 @@ def _differences(law: Law, spec: TargetConfig, sized: _Sized) -> Iterator[Differ
     if study := law.study:
         data = from_plain(DataConfig, study.data.config) if study.data.config else None
         plain = {"heads_per_kv": 1, "tied_embedding": False}
-        theirs = _facts(data, study.data.vocab_size, study.model, study.recipe, plain)
+        recipe = to_plain(from_plain(RecipeConfig, study.recipe))  # an older fit.json lacks the newer keys
+        theirs = _facts(data, study.data.vocab_size, study.model, recipe, plain)
         for what, facts in ours.items():
             keys = [key for key in facts | theirs[what] if facts.get(key) != theirs[what].get(key)]
             if keys:

@@ -20,6 +20,6 @@ class TuneConfig:
     batch: bool = True
     """Whether to search the batch size too. `false` keeps the recipe's batch rule and takes about half the runs."""
     weight_decay: bool = False
-    """Whether to search the weight decay too, in steps of 4x from the recipe's. It takes about half as many again."""
+    """Whether to search the weight decay too, in steps of 4x from the recipe's. It adds about half the runs."""
     halving_gain: Annotated[float, Field(ge=0, le=0.5)] = 0.002
     """The share by which halving the batch must lower the loss to be chosen, since it doubles the steps."""

@@ -56,7 +56,8 @@ class Run:
     def name(self) -> str:
         """A label for people, which is not unique."""
         unique = f" U={format_count(self.unique_tokens)}" if self.unique_tokens else ""
-        tuned = f" lr={self.hyper.lr:.2g} batch={self.hyper.batch_size}" if self.role == "tune" else ""
+        settings = f" lr={self.hyper.lr:.2g} batch={self.hyper.batch_size} decay={self.hyper.weight_decay:.2g}"
+        tuned = settings if self.role == "tune" else ""
         return f"C={format_flops(self.budget)} N={format_count(self.params)}{unique}{tuned} seed={self.seed}"
 
 

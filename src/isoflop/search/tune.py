@@ -120,7 +120,7 @@ def _reason(size: TunedSize, search: CellSearch, count: int) -> str:
         return f"{at} the search opens with {points}."
     if (best := search.best) is None:
         return f"{at} every run diverged, so lower rates follow."
-    decay = f" weight_decay={size.weight_decay(best.decay):.2g}" * size.config.tune.weight_decay
+    decay = f" decay={size.weight_decay(best.decay):.2g}" * size.config.tune.weight_decay
     return (
         f"{at} the best so far is lr={2.0**best.lr:.2g} batch={size.unit << best.batch}{decay}, "
         f"with {points} beside it still to train."

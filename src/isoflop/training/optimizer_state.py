@@ -36,7 +36,11 @@ def pack(optimizer: torch.optim.Optimizer, device: torch.device) -> dict[str, Te
         saved["param_groups"] = [
             {key: value for key, value in group.items() if not _is_setting(value)} for group in saved["param_groups"]
         ]
-    attributes = {name: value for name, value in vars(optimizer).items() if isinstance(value, int | float | Tensor)}
+    attributes = {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, int | float | Tensor) and not isinstance(value, torch.nn.Parameter)
+    }
     layout = json.dumps(encode([saved, attributes]))
     return tensors | {LAYOUT: torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8)}
 
