@@ -9,7 +9,9 @@ from isoflop.errors import UserError
 from isoflop.files import shipped
 from isoflop.planning.grid import grid
 from isoflop.planning.hyper import lr_at
+from isoflop.planning.rates import cache_rates, known_rates
 from isoflop.planning.runs import by_job, own_steps
+from isoflop.planning.speed import Rates
 from isoflop.search.request import with_sweep
 from isoflop.training.model import empty_model
 
@@ -113,3 +115,9 @@ def test_weight_decay_follows_a_rule_and_a_constant_one_names_the_same_runs_as_a
     assert grid(config_of("recipe.weight_decay={scale:0.1}"), "data", 257) == grid(config_of(), "data", 257)
     for run in grid(config_of("recipe.weight_decay={scale:2,width:-1}"), "data", 257):
         assert run.hyper.weight_decay == pytest.approx(2 / run.shape.width, rel=1e-4)
+
+
+def test_rates_that_were_measured_under_one_optimizer_are_not_used_for_another(tmp_path):
+    adamw, muon = (config_of(f"cache_dir={tmp_path}", f"recipe.optimizer={name}") for name in ("adamw", "muon"))
+    cache_rates(adamw, 257, [Rates(device="CPU", peak_flops=1e9)], here=True)
+    assert known_rates(adamw, 257) and not known_rates(muon, 257)

@@ -83,8 +83,9 @@ class Muon:
         """Update each weight that has a gradient. As in torch.optim, the others do not even decay."""
         if not (gradients := {weight: weight.grad for weight in self._rows if weight.grad is not None}):
             return
-        torch._foreach_lerp_([self.momenta[weight] for weight in gradients], list(gradients.values()), 1 - self._beta)
-        torch._foreach_mul_(list(gradients), 1 - self._lr * self._weight_decay)
+        weights = list(gradients)
+        torch._foreach_lerp_([self.momenta[weight] for weight in weights], list(gradients.values()), 1 - self._beta)
+        torch._foreach_mul_(weights, 1 - self._lr * self._weight_decay)
         stacks = {weight: _split(gradient, self._rows[weight]) for weight, gradient in gradients.items()}
         for batch in self._batches:
             if parts := [part for part in batch if part.weight in stacks]:
