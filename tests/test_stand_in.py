@@ -65,9 +65,10 @@ def run(corpus, tmp_path):
         (A100, []),
         (T4, ["recipe.precision=fp32"]),
         ({}, ["model=moe", *SHORT]),
+        ({}, ["recipe.optimizer=muon", *SHORT]),
         *(({}, each) for each in OTHER_MODELS.values()),
     ],
-    ids=["H100", "A100", "T4 in fp32", "H100 with experts", *OTHER_MODELS],
+    ids=["H100", "A100", "T4 in fp32", "H100 with experts", "H100 with Muon", *OTHER_MODELS],
 )
 def test_a_study_reaches_its_report_compiled_and_replayed(run, card, overrides):
     done = run(*overrides, **card)

@@ -24,6 +24,7 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 from isoflop.config.fields import from_plain, to_plain
 from isoflop.config.own_model import pinned
 from isoflop.config.schema import Config
+from isoflop.config.user_code import is_named, pin
 from isoflop.errors import UserError
 from isoflop.files import package_data
 
@@ -61,6 +62,9 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
     parts = [chosen["experiment"], *(chosen[group] for group in ("scale", "data", "model", "recipe") if group in given)]
     model = pinned(config.model, given)
     parts += [model.label] * (not model.is_fused)
+    optimizer = config.recipe.optimizer
+    parts += [optimizer.partition("@")[0]] * ("recipe.optimizer" in given)
+    optimizer = pin(optimizer, "recipe.optimizer") if is_named(optimizer) else optimizer
     own = config.sweep.default_budgets
     budgets: dict[str, Any] = {"default_budgets": ()} if config.sweep.budgets else {"budgets": own}
     name = config.name or _slug("-".join(map(str, parts)))
@@ -68,6 +72,7 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
         config,
         name=name,
         model=model,
+        recipe=dataclasses.replace(config.recipe, optimizer=optimizer),
         sweep=dataclasses.replace(config.sweep, **budgets),
         dir=_absolute(config.dir or f"studies/{_slug(name)}"),
         cache_dir=_absolute(config.cache_dir or default_cache_dir()),
