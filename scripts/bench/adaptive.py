@@ -20,9 +20,10 @@ from isoflop.config.compose import compose
 from isoflop.errors import UserError
 from isoflop.fitting.curves import all_series, approach_2
 from isoflop.fitting.diagnostics import seed_noise
-from isoflop.fitting.fit import fit_document
-from isoflop.fitting.screen import screen
-from isoflop.fitting.sources import read_source, usable_runs, with_budgets
+from isoflop.fitting.fit import fit_all
+from isoflop.fitting.result import IsoFlop
+from isoflop.fitting.screen import select_runs
+from isoflop.fitting.sources import read_runs
 from isoflop.planning.grid import grid, trainable
 from isoflop.planning.ladder import ladder
 from isoflop.planning.runs import Run, make_run
@@ -49,35 +50,34 @@ def replay(candidates: Mapping[float, Sequence[float]], loss: Loss, guess: float
     return pd.DataFrame(rows, columns=["round", "budget", "params", "loss"])
 
 
-def approach_2_of(runs: pd.DataFrame, verify: bool = False) -> dict[str, Any] | None:
-    """The `isoflop` part of fit.json, without the time that the other approaches take."""
+def approach_2_of(runs: pd.DataFrame, verify: bool = False) -> IsoFlop | None:
+    """Approach 2 as `isoflop fit` gives it, without the time that the other approaches take."""
     table = runs[["budget", "params", "loss"]].assign(tokens=runs.budget / 6 / runs.params)
-    origin = read_source(table, None, None, None)
-    kept = with_budgets(screen(usable_runs(origin, False)[0], origin.labels("lr", "batch_size"))[0])
+    kept, _ = select_runs(read_runs(table))
     part = approach_2(all_series(kept, seed_noise(kept))[0])
     if isinstance(part, str):
         return None
-    if verify and fit_document(table)["isoflop"]["intervals"] != part["intervals"]:
+    if verify and fit_all(table).isoflop.intervals != part.intervals:
         raise UserError("This script no longer fits as `isoflop fit` does.")
     return part
 
 
 def score(runs: pd.DataFrame, exponent: float, top_size: float, verify: bool = False) -> dict[str, float]:
     """A study with no exponent counts as not covered, and as infinitely far off."""
-    if (part := approach_2_of(runs, verify)) is None or not part["intervals"]:
+    if (part := approach_2_of(runs, verify)) is None or not part.intervals:
         return {"covered": 0, "half-width": np.inf, "a off": np.inf, "top off": np.inf}
-    (low, high), top = part["intervals"]["a"], part["budgets"][-1]
+    (low, high), top = part.intervals["a"], part.budgets[-1]
     return {
         "covered": float(low <= exponent <= high),
         "half-width": (high - low) / 2,
-        "a off": abs(part["a"] - exponent),
-        "top off": abs(top["params"] / top_size - 1),
+        "a off": abs(part.a - exponent),
+        "top off": abs(top.params / top_size - 1),
     }
 
 
 def replay_table(table: pd.DataFrame, noise: float, seeds: int) -> pd.DataFrame:
     """One row for each seed. The truth is what `isoflop fit` finds on the whole table without noise."""
-    truth = fit_document(table)["isoflop"]
+    truth = fit_all(table).isoflop
     losses = table.groupby(["budget", "params"]).loss.mean().to_dict()
     candidates = {budget: sorted(set(runs.params)) for budget, runs in table.groupby("budget")}
     rows = []
@@ -85,7 +85,7 @@ def replay_table(table: pd.DataFrame, noise: float, seeds: int) -> pd.DataFrame:
         rng = np.random.default_rng(seed)
         runs = replay(candidates, lambda budget, size, rng=rng: losses[budget, size] + noise * rng.normal())
         cost = {"compute": runs.budget.sum() / table.budget.sum(), "rounds": runs["round"].max()}
-        rows.append(score(runs, truth["a"], truth["budgets"][-1]["params"], verify=not seed) | cost)
+        rows.append(score(runs, truth.a, truth.budgets[-1].params, verify=not seed) | cost)
     return pd.DataFrame(rows)
 
 

@@ -129,7 +129,7 @@ def test_a_study_as_its_runs_come_in(cli, study):
     assert cli("fit", folder.path).code == 0
     law = load_law(folder.path)
     assert (law.form.alpha, law.form.beta, law.form.expansion) == pytest.approx((0.5, 0.38, 1), rel=1e-4)
-    assert (law.counting, law.study["uid"]) == ("matmul", folder.identity.uid)
+    assert (law.counting, law.study.uid) == ("matmul", folder.identity.uid)
 
     (name,) = folder.manifest.held_out
     assert cli("fit", folder.path, "--held-out", name).code == 0

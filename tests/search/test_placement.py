@@ -165,6 +165,7 @@ def test_published_grids_give_honest_intervals_under_noise(tables, name):
     table = pd.read_csv(tables / f"{name}_isoflop.csv")
     whole, _ = approach_2(table)
     laws, _, shares = zip(*(replay_table(table, noise=0.02, seed=seed) for seed in range(60)), strict=True)
-    assert np.mean([abs(law.a - whole.a) <= law.margin for law in laws]) >= 0.9
-    assert np.median([law.margin for law in laws]) <= 0.05
+    low, high = np.transpose([law.intervals["a"] for law in laws])
+    assert np.mean((low <= whole.a) & (whole.a <= high)) >= 0.9
+    assert np.median(high - low) / 2 <= 0.05
     assert np.mean(shares) <= 0.7

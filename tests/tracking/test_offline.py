@@ -104,7 +104,7 @@ def test_diverged_and_failed_runs_say_so_and_hold_no_log(here, lab, offline):
         assert "loss" not in logged.summary and logged.of_type("exit")[0]["exit_code"] == 1
         assert "CORPUS" not in json.dumps(logged.records)
 
-    made.study.forget_setbacks()
+    made.study.reset_failures()
     made.finish(failed)
     assert here.sync(made.study).written == 1
     assert offline(made.study.path)[made.id(failed)].summary["status"] == "done"

@@ -177,7 +177,7 @@ def _agreement(fit: Fit, series: Series) -> Iterator[Diagnostic]:
             "one_series", f"Approaches 1 and 2 compare runs of one kind: those{series_name(series.label)}."
         )
     # Approach 3's exponent is for fresh data, and a limited corpus rightly gives the other two another.
-    names = ("envelope", "isoflop", *["parametric"] * (not series.runs.repeats.any()))
+    names = ("envelope", "isoflop") if series.runs.repeats.any() else ("envelope", "isoflop", "parametric")
     found = {
         name: (result.a, float(np.ptp(result.intervals["a"])) / 2)
         for name, result in fit.approaches.items()

@@ -55,7 +55,8 @@ def read_fit(path: Path) -> Fit:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise UserError(
-            f"{path} is not a whole {FIT_FILE}. Make it again: isoflop fit STUDY, or isoflop fit TABLE --out DIR"
+            f"{path} is damaged, or is not a whole {FIT_FILE}. "
+            "Make it again: isoflop fit STUDY, or isoflop fit TABLE --out DIR"
         ) from None
 
 
