@@ -20,6 +20,7 @@ Paths = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda value: [str(path) for path in _as_list(value)]),
 ]
+Dtype = Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 
 
 def _as_list(value: object) -> list[object]:
@@ -30,12 +31,24 @@ def _absolute(paths: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(str(Path(path).expanduser().absolute()) for path in paths)
 
 
+def _tokenizer_file(tokenizer: str) -> Path | None:
+    path = Path(tokenizer).expanduser()
+    looks_local = tokenizer.startswith((".", "/", "~")) or path.suffix == ".json" or path.exists()
+    return path.absolute() if looks_local and tokenizer not in ("bytes", "bpe") else None
+
+
 @record
 class Source:
-    """One body of text. Exactly one of `files`, `hub` and `python` says where it is."""
+    """One body of text. Exactly one of `files`, `tokens`, `hub` and `python` says where it is."""
 
     files: Paths = ()
     """Local files, folders or globs, in any format that `data.files` accepts."""
+    tokens: Paths = ()
+    """Token files, folders or globs, in any format that `data.tokens` accepts."""
+    dtype: Dtype | None = None
+    """The type of the ids in `tokens`. By default it is `data.dtype`."""
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None
+    """The tokenizer that made `tokens`. Only a held-out set's may differ from `data.tokenizer`, the default."""
     hub: Annotated[str, Field(pattern=r"^\w[\w.-]*(/[\w.-]+)?$")] | None = None
     """A data set on the Hugging Face Hub, as owner/name. It is streamed only as far as the plan needs."""
     python: Literal["stdlib", "site_packages"] | None = None
@@ -55,14 +68,17 @@ class Source:
 
     @model_validator(mode="after")
     def _check_location(self) -> Self:
-        if sum(map(bool, (self.files, self.hub, self.python))) != 1:
-            raise ValueError("a source needs exactly one of files, hub and python")
+        if sum(map(bool, (self.files, self.tokens, self.hub, self.python))) != 1:
+            raise ValueError("a source needs exactly one of files, tokens, hub and python")
+        if not self.tokens and (self.dtype or self.tokenizer):
+            raise ValueError("dtype and tokenizer are only for a source that has tokens")
         if not self.hub and (self.subset or self.revision or self.size_bytes or self.split != "train"):
             raise ValueError("subset, split, revision and size_bytes are only for a source that has hub")
         return self
 
     def resolved(self) -> Self:
-        return replace(self, files=_absolute(self.files))
+        tokenizer = self.tokenizer and str(_tokenizer_file(self.tokenizer) or self.tokenizer)
+        return replace(self, files=_absolute(self.files), tokens=_absolute(self.tokens), tokenizer=tokenizer)
 
 
 @record
@@ -71,6 +87,8 @@ class HeldOutConfig:
 
     files: Paths = ()
     """Draw the set from these files, folders or globs."""
+    tokens: Paths = ()
+    """Draw the set from these token files, folders or globs, which are then not trained on at all."""
     source: Name | None = None
     """Draw the set from the training source of this name."""
     sources: dict[Name, Source] = field(default_factory=dict)
@@ -82,8 +100,8 @@ class HeldOutConfig:
 
     @model_validator(mode="after")
     def _check_location(self) -> Self:
-        if sum(map(bool, (self.files, self.source, self.sources))) > 1:
-            raise ValueError("a held-out set takes only one of files, source and sources")
+        if sum(map(bool, (self.files, self.tokens, self.source, self.sources))) > 1:
+            raise ValueError("a held-out set takes only one of files, tokens, source and sources")
         return self
 
 
@@ -95,6 +113,12 @@ class DataConfig:
     """The name of the corpus and of its default held-out set."""
     files: Paths = ()
     """Your own corpus, as files, folders or globs. It replaces a config's only source, and is refused beside a mix."""
+    tokens: Paths = ()
+    """Token files, folders or globs, in place of `data.files`. They are read in place, and need `data.tokenizer`."""
+    dtype: Dtype | None = None
+    """The type of the ids in token files that do not state it. By default it is told from their empty high bytes."""
+    check_tokenizer: bool = True
+    """Refuse token files whose ids `data.tokenizer` does not give back after decoding them."""
     text_column: str = "text"
     """The column that holds the text in tabular and JSON data. A dot names a nested field, as in `doc.body`."""
     sources: dict[Name, Source] = field(default_factory=dict)
@@ -114,12 +138,20 @@ class DataConfig:
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.files and len(self.sources) > 1:
+        if self.files and self.tokens:
             raise ValueError(
-                f"data.files cannot stand beside the mix of {', '.join(self.sources)}. Add data=local to train on "
-                "the files alone, or mix them in with +data.sources.mine.files=..."
+                "data.files and data.tokens each name the whole corpus. Give one, or mix them with data=local "
+                "+data.sources.text.files=... +data.sources.shards.tokens=..."
             )
-        if self.files and self.sources:
+        own = "files" if self.files else "tokens" if self.tokens else None
+        if own and len(self.sources) > 1:
+            raise ValueError(
+                f"data.{own} cannot stand beside the mix of {', '.join(self.sources)}. Add data=local to train on "
+                f"the files alone, or mix them in with +data.sources.mine.{own}=..."
+            )
+        if any(source.tokens for source in self.tokenizer_sources.values()):
+            raise ValueError("a BPE is trained on text, so data.tokenizer_sources cannot have tokens")
+        if own and self.sources:
             # Otherwise a study of the user's files would be labelled with the corpus that they replaced.
             object.__setattr__(self, "name", "local" if self.name in self.sources else self.name)
             object.__setattr__(self, "sources", {})
@@ -134,27 +166,31 @@ class DataConfig:
     @property
     def tokenizer_file(self) -> Path | None:
         """The tokenizer's absolute path, or None if it is given by name."""
-        path = Path(self.tokenizer).expanduser()
-        looks_local = self.tokenizer.startswith((".", "/", "~")) or path.suffix == ".json" or path.exists()
-        return path.absolute() if looks_local and self.tokenizer not in ("bytes", "bpe") else None
+        return _tokenizer_file(self.tokenizer)
+
+    def maker_of(self, source: Source) -> "DataConfig":
+        """A config with the tokenizer that made a source's token files."""
+        is_own = source.tokenizer in (None, str(self.tokenizer_file or self.tokenizer))
+        return self if is_own else DataConfig(tokenizer=str(source.tokenizer))
+
+    def _with_defaults(self, source: Source) -> Source:
+        if source.tokens:
+            return replace(source, dtype=source.dtype or self.dtype, tokenizer=source.tokenizer or self.tokenizer)
+        return replace(source, text_column=source.text_column or self.text_column)
 
     def _normalized(self, sources: dict[str, Source]) -> dict[str, Source]:
-        """The sources sorted by name, with absolute paths, a text column, and weights that sum to one."""
+        """The sources sorted by name, with absolute paths, every default, and weights that sum to one."""
         total = sum(source.weight for source in sources.values())
         return {
-            name: replace(
-                source.resolved(),
-                text_column=source.text_column or self.text_column,
-                weight=float(f"{source.weight / total:.9g}"),
-            )
+            name: replace(self._with_defaults(source).resolved(), weight=float(f"{source.weight / total:.9g}"))
             for name, source in sorted(sources.items())
         }
 
     def mix(self) -> dict[str, Source]:
         """The training sources, with every default filled in."""
-        if not self.files and not self.sources:
+        if not self.files and not self.tokens and not self.sources:
             raise UserError("There is no corpus. Name yours with data.files=corpus/ or data.files=[a.jsonl,b.txt].")
-        return self._normalized(self.sources or {self.name: Source(files=self.files)})
+        return self._normalized(self.sources or {self.name: Source(files=self.files, tokens=self.tokens)})
 
     def tokenizer_mix(self) -> dict[str, Source]:
         return self._normalized(self.tokenizer_sources) or self.mix()
@@ -164,8 +200,8 @@ class DataConfig:
         mix, sets = self.mix(), {}
         trained = [replace(source, weight=1) for source in mix.values()]
         for name, held in (self.held_out or {self.name: HeldOutConfig()}).items():
-            if held.files:
-                sources = self._normalized({name: Source(files=held.files)})
+            if held.files or held.tokens:
+                sources = self._normalized({name: Source(files=held.files, tokens=held.tokens)})
             else:
                 sources = self._normalized({held.source: mix[held.source]} if held.source else held.sources) or mix
             is_trained = any(replace(source, weight=1) in trained for source in sources.values())
@@ -182,11 +218,14 @@ class DataConfig:
         return replace(
             self,
             files=_absolute(self.files),
+            tokens=_absolute(self.tokens),
             sources=each(self.sources),
             tokenizer=str(self.tokenizer_file or self.tokenizer),
             tokenizer_sources=each(self.tokenizer_sources),
             held_out={
-                name: replace(held, files=_absolute(held.files), sources=each(held.sources))
+                name: replace(
+                    held, files=_absolute(held.files), tokens=_absolute(held.tokens), sources=each(held.sources)
+                )
                 for name, held in self.held_out.items()
             },
         )

@@ -1,6 +1,6 @@
 """Removes held-out text from training text, however it has been cut, wrapped, spaced or capitalised."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 
 import numpy as np
@@ -24,7 +24,7 @@ class LeakFilter:
     All of the held-out text's shingles are indexed, so only one in WORD of the training text's need be looked up.
     """
 
-    def __init__(self, held_out: Iterable[bytes]) -> None:
+    def __init__(self, held_out: Iterable[bytes], normalize: Callable[[bytes], bytes] = normalize) -> None:
         normalized = dict.fromkeys(map(normalize, held_out))
         self._short = {text for text in normalized if len(text) < MAX_COMMON_PHRASE + 2 * WORD}
         # Training text is padded with another byte, so no shingle that spans two documents can match.
@@ -60,19 +60,24 @@ class LeakFilter:
         )
         return self._extend(text, starts[is_leak], -1), self._extend(text, lasts[is_leak], 1) + SHINGLE
 
-    def _clean(self, documents: list[bytes]) -> list[bytes]:
-        normalized = list(map(normalize, documents))
-        kept = [b"" if text in self._short else document for document, text in zip(documents, normalized, strict=True)]
+    def remainders(self, normalized: list[bytes]) -> dict[int, list[tuple[int, int]]]:
+        """Map the index of each normalized document that has a leak to the spans of it that stay."""
         # Each starts at a whole word, so what is found in it does not depend on the others.
         padded = [text + bytes(WORD - len(text) % WORD) for text in normalized]
         starts, stops = self._find_leaks(b"".join([bytes(WORD), *padded, bytes(WORD)]))
         offsets = np.cumsum([WORD, *map(len, padded)])
         owners = np.searchsorted(offsets, starts, side="right") - 1
         runs = np.column_stack([owners, starts - offsets[owners], stops - offsets[owners]]).tolist()
+        kept = {}
         for owner, own in groupby(runs, key=lambda run: run[0]):
             edges = [0, *(edge for run in own for edge in run[1:]), len(normalized[owner])]
-            spans = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a >= SHINGLE]
-            kept[owner] = extract_spans(documents[owner], spans) if spans and kept[owner] else b""
+            kept[owner] = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a >= SHINGLE]
+        return kept | {owner: [] for owner, text in enumerate(normalized) if text in self._short}
+
+    def _clean(self, documents: list[bytes]) -> list[bytes]:
+        kept = list(documents)
+        for owner, spans in self.remainders(list(map(normalize, documents))).items():
+            kept[owner] = extract_spans(documents[owner], spans) if spans else b""
         return list(filter(None, kept))
 
     def __call__(self, documents: list[bytes]) -> list[bytes]:

@@ -9,12 +9,16 @@ from isoflop.config.data import DataConfig, Source
 from isoflop.config.fields import from_plain, record
 from isoflop.data import tokenizer
 from isoflop.data.sources import local
+from isoflop.data.token_files import listing
+from isoflop.errors import UserError
 from isoflop.files import digest, read_if_sound
 
 FORMAT = 2
 """Raise FORMAT with any change to which tokens a config gives, or their order. A study keeps the one it began with."""
 BYTES_PER_TOKEN = 3.5
 """A survey assumes this for any tokenizer but bytes."""
+IN_PLACE = "spans-"
+"""The name of a store starts with this if it lists spans of token files, and holds no tokens."""
 
 
 @record
@@ -33,6 +37,10 @@ class SourceRecord(SourceSurvey):
     """The name of the source's token store, which studies with the same text, tokenizer and held-out sets share."""
     distinct_share: float = 1.0
     """How much of that store is left if every repeat counts once."""
+
+    @property
+    def in_place(self) -> bool:
+        return self.store.startswith(IN_PLACE)
 
 
 @record
@@ -59,6 +67,11 @@ class Survey:
     @property
     def bytes_per_stored_token(self) -> int:
         return token_width(self.vocab_size)
+
+    @property
+    def stored_share(self) -> float:
+        """The share of the mix that the cache holds, which is all but the token files."""
+        return sum(source.weight for source in self.sources if "tokens" not in self.settings["sources"][source.name])
 
 
 @record
@@ -97,6 +110,7 @@ class Inventory:
     def __init__(self, cache_dir: Path, format: int = FORMAT) -> None:
         self.cache_dir, self.format = cache_dir, format
         self.listed: dict[Source, list[local.File]] = {}
+        self.listed_tokens: dict[Source, list[listing.TokenFile]] = {}
 
     def files(self, source: Source) -> list[local.File]:
         place = Source(files=source.files, python=source.python)
@@ -104,13 +118,42 @@ class Inventory:
             self.listed[place] = local.list_files(place, self.cache_dir, self.format)
         return self.listed[place]
 
-    def _describe(self, source: Source) -> dict[str, Any]:
+    def _all_token_files(self, source: Source) -> list[listing.TokenFile]:
+        place = Source(tokens=source.tokens, dtype=source.dtype)
+        if place not in self.listed_tokens:
+            self.listed_tokens[place] = listing.list_files(place, self.cache_dir)
+        return self.listed_tokens[place]
+
+    def token_files(self, config: DataConfig, source: Source) -> list[listing.TokenFile]:
+        """List a source's token files, without those that a held-out set has to itself."""
+        sets = [held for held in config.held_out_sets().values() if held.max_share == 1]
+        reserved = [each for held in sets for each in held.sources.values() if each.tokens]
+        if any(each.tokens == source.tokens for each in reserved):
+            return self._all_token_files(source)
+        taken = {file.fingerprint for each in reserved for file in self._all_token_files(each)}
+        if files := [file for file in self._all_token_files(source) if file.fingerprint not in taken]:
+            return files
+        raise UserError(
+            f"Every token file at {local.location(source)} is held out, so none is left to train on. Give the "
+            "held-out set other files, or leave it out to have one drawn from the training files."
+        )
+
+    def describe(self, config: DataConfig, source: Source) -> dict[str, Any]:
+        if source.tokens:
+            if (maker := config.maker_of(source)).tokenizer in tokenizer.OWN_KINDS:
+                raise UserError(
+                    f"Token files need the tokenizer that made them, and data.tokenizer is {maker.tokenizer}, which "
+                    "isoflop would make itself. Set it to a Hub name or a tokenizer.json, as in "
+                    "data.tokenizer=openai-community/gpt2."
+                )
+            made_by = self._tokenizer(maker).get("contents", maker.tokenizer)
+            return listing.describe(self.token_files(config, source)) | {"tokenizer": made_by}
         if not source.hub:
             return local.describe(source, self.files(source), self.format)
         return {key: getattr(source, key) for key in ("hub", "subset", "split", "revision", "text_column")}
 
-    def _mix(self, sources: dict[str, Source]) -> dict[str, Any]:
-        return {name: self._describe(source) | {"weight": source.weight} for name, source in sources.items()}
+    def _mix(self, config: DataConfig, sources: dict[str, Source]) -> dict[str, Any]:
+        return {name: self.describe(config, source) | {"weight": source.weight} for name, source in sources.items()}
 
     def _tokenizer(self, config: DataConfig) -> dict[str, Any]:
         if config.tokenizer_file:
@@ -120,17 +163,23 @@ class Inventory:
         if config.tokenizer not in tokenizer.OWN_KINDS:
             return {"kind": config.tokenizer, "vocab_size": config.vocab_size}
         own = {"kind": config.tokenizer, "vocab_size": tokenizer.offline_vocab_size(config, self.cache_dir)}
-        return own | ({"sources": self._mix(config.tokenizer_mix())} if config.tokenizer == "bpe" else {})
+        return own | ({"sources": self._mix(config, config.tokenizer_mix())} if config.tokenizer == "bpe" else {})
 
     def settings(self, config: DataConfig) -> dict[str, Any]:
         """Collect all that decides the tokens and their order, and nothing else: no path, plan or max_epochs."""
         sets = config.held_out_sets()
+        for name, source in config.mix().items():
+            if config.maker_of(source) is not config:
+                raise UserError(
+                    f"The source {name} was made by {source.tokenizer}, and data.tokenizer is {config.tokenizer}. "
+                    "A study trains with one tokenizer: set data.tokenizer to the one that made all its token files."
+                )
         return {
             "format": self.format,
-            "sources": self._mix(config.mix()),
+            "sources": self._mix(config, config.mix()),
             "tokenizer": self._tokenizer(config),
             "held_out": {
-                name: {"sources": self._mix(held.sources), "bytes": held.bytes, "max_share": held.max_share}
+                name: {"sources": self._mix(config, held.sources), "bytes": held.bytes, "max_share": held.max_share}
                 for name, held in sets.items()
             },
             "loss_on": next(iter(sets)),
@@ -156,6 +205,11 @@ def cached_manifest(settings: dict[str, Any], cache_dir: Path) -> Manifest | Non
 
 
 def _estimate_tokens(config: DataConfig, name: str, source: Source, inventory: Inventory) -> int | None:
+    if source.tokens:
+        tokens = sum(file.layout.tokens for file in inventory.token_files(config, source))
+        return max(
+            1, round(tokens - _held_out_bytes(config, source, round(tokens * BYTES_PER_TOKEN)) / BYTES_PER_TOKEN)
+        )
     size = source.size_bytes if source.hub else local.estimate_distinct_bytes(source, inventory.files(source))
     if size == 0:
         raise local.empty_corpus(name, source)
@@ -191,7 +245,7 @@ def survey(config: DataConfig, cache_dir: Path, pinned: Manifest | None = None) 
         name=config.name,
         vocab_size=vocab_size or tokenizer.GPT2_VOCAB_SIZE,
         vocab_size_known=vocab_size is not None,
-        tokens_known=config.tokenizer == "bytes",
+        tokens_known=config.tokenizer == "bytes" or bool(vocab_size and all(each.tokens for each in mix.values())),
         sources=tuple(
             SourceSurvey(name=name, weight=source.weight, tokens=_estimate_tokens(config, name, source, inventory))
             for name, source in mix.items()

@@ -1,6 +1,7 @@
 """Measures how much held-out text is in the training tokens, without relying on how it was removed."""
 
 import json
+from dataclasses import field
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from isoflop.data.batches import sequences_by_source
 from isoflop.data.manifest import Manifest
 from isoflop.data.shingles import ODD, Hashes, HashSet
 from isoflop.data.store import Tokens, chunk_path, held_out_path, read_header, read_tokens
+from isoflop.errors import UserError
 from isoflop.files import read_if_sound, write_atomic
 
 FILE = "overlap.json"
@@ -28,6 +30,8 @@ class Overlap:
     """The numbers of each set's windows that were found."""
     chunks: dict[str, tuple[int, ...]]
     """The length of each chunk that was searched, by source."""
+    checksums: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The checksum of each of those chunks that is read from token files. It pins them even if the cache is lost."""
 
     @property
     def tokens(self) -> int:
@@ -77,21 +81,32 @@ def measure_overlap(
     sets = {
         name: read_tokens(read_header(held_out_path(manifest, cache_dir, name)), width) for name in manifest.held_out
     }
-    per_byte = sum(map(len, sets.values())) / sum(held.bytes for held in manifest.held_out.values())
+    per_byte = sum(map(len, sets.values())) / max(1, sum(held.bytes for held in manifest.held_out.values()))
     hasher = _RollingHash(max(2, round(WINDOW_BYTES * per_byte)))
     samples = {name: _sample(held, hasher) for name, held in sets.items()}
     wanted = HashSet(np.concatenate(list(samples.values())))
     seen, chunks = np.zeros(len(wanted.sorted), bool), {}
+    checksums = {}
     for source, sequences in zip(manifest.sources, sequences_by_source(manifest, -(-tokens // seq_len)), strict=True):
         searched, index = list(known.chunks[source.name] if known else ()), 0
+        pinned = list(known.checksums.get(source.name, ()) if known else ())
         while sequences > 0:
             chunk = read_header(chunk_path(source, cache_dir, index))
+            if source.in_place and index == len(pinned):
+                pinned.append(chunk.checksum)
+            if source.in_place and pinned[index] != chunk.checksum:
+                raise UserError(
+                    f"The token files of {source.name} have changed since this study first read them. Restore them "
+                    f"and delete {chunk.path.parent}, or start a new study with another dir."
+                )
             if index == len(searched):
                 searched.append(len(content := read_tokens(chunk, width)))
                 for first in range(0, len(content), BLOCK):
                     seen[wanted.find(hasher(content, first))[1]] = True
             index, sequences = index + 1, 0 if chunk.is_last else sequences - chunk.windows(seq_len)
         chunks[source.name] = tuple(searched)
+        if pinned:
+            checksums[source.name] = tuple(pinned)
     found = {
         name: {*np.flatnonzero(np.isin(sample, wanted.sorted[seen])).tolist(), *(known.found[name] if known else ())}
         for name, sample in samples.items()
@@ -101,6 +116,7 @@ def measure_overlap(
         windows={name: len(sample) for name, sample in samples.items()},
         found={name: tuple(sorted(numbers)) for name, numbers in found.items()},
         chunks=chunks,
+        checksums=checksums,
     )
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import xxhash
 
 from isoflop.config.data import TRAINING_SHARE, DataConfig, Source
@@ -16,6 +18,7 @@ from isoflop.data import format1, holdout, tokenizer
 from isoflop.data.decontamination import LeakFilter
 from isoflop.data.holdout import HeldOutText
 from isoflop.data.manifest import (
+    IN_PLACE,
     HeldOutRecord,
     Inventory,
     Manifest,
@@ -30,6 +33,11 @@ from isoflop.data.shards import Corpus, HubCorpus, LocalCorpus
 from isoflop.data.sources import hub, local
 from isoflop.data.store import has_tokenizer, tokenizer_file
 from isoflop.data.text_cache import SEPARATOR, cache_errors, read_texts, write_texts
+from isoflop.data.token_files import listing
+from isoflop.data.token_files.checks import check_tokenizer
+from isoflop.data.token_files.corpus import Document, TokenCorpus
+from isoflop.data.token_files.formats import Ids
+from isoflop.data.token_files.leaks import TokenFilter
 from isoflop.data.tokenizer import Encoder, Vocabulary, content_id
 from isoflop.errors import UserError
 from isoflop.files import digest, write_atomic
@@ -38,6 +46,7 @@ TOKENIZER_SAMPLE_BYTES = 16_000_000
 MEASURED_BYTES = 2_000_000
 
 AnyHeldOutText = HeldOutText | format1.HeldOutText
+AnyCorpus = Corpus | TokenCorpus
 
 
 def _held_out_record(text: AnyHeldOutText) -> HeldOutRecord:
@@ -57,7 +66,9 @@ class Pipeline:
         self.config, self.cache_dir, self.settings, self.pinned = config, cache_dir, settings, pinned
         self.format: int = settings["format"]
         self.revisions = dict(pinned.revisions) if pinned else {}
+        self.inventory = Inventory(cache_dir, self.format)
         self._corpora: dict[str, Corpus] = {}
+        self.token_corpora: dict[str, TokenCorpus] = {}
 
     @contextmanager
     def opened(self) -> Iterator[Self]:
@@ -69,7 +80,7 @@ class Pipeline:
             for corpus in self._corpora.values():
                 corpus.close()
 
-    def corpora(self, sources: Mapping[str, Source], described: Mapping[str, Any]) -> list[tuple[Corpus, float]]:
+    def corpora(self, sources: Mapping[str, Source], described: Mapping[str, Any]) -> list[tuple[AnyCorpus, float]]:
         """Open each source's corpus, and pair it with its weight."""
         if set(sources) != set(described):
             raise _config_mismatch("sources")
@@ -77,8 +88,29 @@ class Pipeline:
             (self._corpus(name, sources[name], dict(described[name])), described[name]["weight"]) for name in sources
         ]
 
-    def _corpus(self, name: str, source: Source, description: dict[str, Any]) -> Corpus:
+    def _token_corpus(self, name: str, source: Source, description: dict[str, Any]) -> TokenCorpus:
+        if (id := digest([self.format, description])) in self.token_corpora:
+            return self.token_corpora[id]
+        where, maker = local.location(source), self.config.maker_of(source)
+        if self.inventory.describe(self.config, source) != description:
+            raise UserError(
+                f"The token files of {name} ({where}) are not the ones that this study was made from. "
+                "Bring back the same files, or start a new study."
+            )
+        if self.pinned and maker is self.config and has_tokenizer(self.pinned, self.cache_dir):
+            content = tokenizer_file(self.pinned.tokenizer_id, self.cache_dir).read_text(encoding="utf-8")
+            vocabulary = Vocabulary(content, self.pinned.end_token, self.pinned.vocab_size)  # needs no network
+        else:
+            vocabulary = tokenizer.pretrained(maker, self.cache_dir, self.format)
+        corpus = TokenCorpus(name, id, self.inventory.token_files(self.config, source), vocabulary)
+        if self.config.check_tokenizer and not self.pinned:
+            check_tokenizer(corpus.tokenizer, maker.tokenizer, corpus.samples, where)
+        return self.token_corpora.setdefault(id, corpus)
+
+    def _corpus(self, name: str, source: Source, description: dict[str, Any]) -> AnyCorpus:
         del description["weight"]
+        if "tokens" in description:
+            return self._token_corpus(name, source, description)
         if "hub" in description:
             source = Source(**description, size_bytes=source.size_bytes)
             if (key := hub.revision_key(source)) not in self.revisions:
@@ -89,7 +121,7 @@ class Pipeline:
         return self._corpora.setdefault(corpus.id, corpus)
 
     @cached_property
-    def training(self) -> dict[str, Corpus]:
+    def training(self) -> dict[str, AnyCorpus]:
         mix = self.config.mix()
         corpora = self.corpora(mix, self.settings["sources"])
         return {name: corpus for name, (corpus, _) in zip(mix, corpora, strict=True)}
@@ -97,13 +129,20 @@ class Pipeline:
     def _held_out_text(self, name: str) -> AnyHeldOutText:
         folder = self.cache_dir / "held_out"
         expected = self.pinned.held_out[name] if self.pinned else None
-        if expected and (texts := read_texts(folder / expected.id / "text.zst")):
+        held = self.settings["held_out"][name]
+        # The text alone does not say where in the token files it lies, and drawing it again is quick.
+        has_tokens = any("tokens" in source for source in held["sources"].values())
+        if expected and not has_tokens and (texts := read_texts(folder / expected.id / "text.zst")):
             return (format1.HeldOutText if self.format == 1 else HeldOutText).from_texts(texts)
         if name not in (sets := self.config.held_out_sets()):
             raise _config_mismatch("held-out sets")
-        held = self.settings["held_out"][name]
         drawn = holdout.draw(self.corpora(sets[name].sources, held["sources"]), held["bytes"], held["max_share"])
         text = format1.HeldOutText.from_documents(drawn.excerpts, drawn.documents) if self.format == 1 else drawn
+        if expected and has_tokens and _held_out_record(text) != expected:
+            raise UserError(
+                f"The held-out set {name} came out differently from when this study was made, so its token files have "
+                "changed. Restore them, or start a new study with another dir and cache_dir."
+            )
         if expected and _held_out_record(text) != expected:
             raise UserError(
                 f"The held-out set {name} came out differently from when this study was made, so its source is now "
@@ -125,6 +164,32 @@ class Pipeline:
         old = [text for text in self.held_out.values() if isinstance(text, format1.HeldOutText)]
         return partial(format1.decontaminate, old) if old else LeakFilter(self.held_out_documents)
 
+    @property
+    def drawn_documents(self) -> list[Document]:
+        """The held-out documents that were drawn from token files."""
+        sets = (text for text in self.held_out.values() if isinstance(text, HeldOutText))
+        return [document for text in sets for document, _ in text.origins.values()]
+
+    def held_out_ids(self, name: str, encoder: Encoder, tokenizer_id: str, whole: bool = False) -> Ids:
+        """Encode a set's excerpts, or its `whole` documents. Those from this tokenizer's token files keep their ids."""
+        text = self.held_out[name]
+        if not isinstance(text, HeldOutText):
+            return encoder.encode(text.excerpts)
+        own = {
+            index: document.corpus.packed(document.ids if whole else excerpt)
+            for index, (document, excerpt) in text.origins.items()
+            if (document.corpus.tokenizer_id, document.corpus.end_token) == (tokenizer_id, encoder.end_token)
+        }
+        rest = [each for index, each in enumerate(text.documents if whole else text.excerpts) if index not in own]
+        ids = np.concatenate([*own.values(), encoder.encode(rest)], dtype=np.uint32, casting="unsafe")
+        return ids if ids[0] == encoder.end_token else np.insert(ids, 0, encoder.end_token)
+
+    def token_filter(self, corpus: TokenCorpus, encoder: Encoder) -> TokenFilter:
+        ids = (self.held_out_ids(name, encoder, corpus.tokenizer_id, whole=True) for name in self.held_out)
+        texts = (text for each in ids for text in corpus.letters.of_documents(each, encoder.end_token).texts)
+        drawn = ((each.fingerprint, each.start, each.start + len(each.ids)) for each in self.drawn_documents)
+        return TokenFilter(corpus.letters, corpus.end_token, texts, drawn)
+
     def sample(self, corpus: Corpus, size: float) -> list[bytes]:
         """Return about the first `size` bytes that would be trained on."""
         documents: list[bytes] = []
@@ -145,9 +210,13 @@ class Pipeline:
         if settings["kind"] == "bytes":
             return tokenizer.bytes_vocabulary()
         if settings["kind"] != "bpe":
-            return tokenizer.pretrained(self.config, self.cache_dir, self.format)
+            found = tokenizer.pretrained(self.config, self.cache_dir, self.format)
+            # Text is packed as the token files beside it are.
+            ends = (corpus.end_token for corpus in self.training.values() if isinstance(corpus, TokenCorpus))
+            return replace(found, end_token=next(ends, found.end_token))
         corpora = self.corpora(self.config.tokenizer_mix(), settings["sources"])
-        sample = [text for corpus, weight in corpora for text in self.sample(corpus, weight * TOKENIZER_SAMPLE_BYTES)]
+        texts = [(corpus, weight) for corpus, weight in corpora if isinstance(corpus, Corpus)]
+        sample = [text for corpus, weight in texts for text in self.sample(corpus, weight * TOKENIZER_SAMPLE_BYTES)]
         with progress(f"Training a BPE of {settings['vocab_size']} tokens", None):
             return tokenizer.train_bpe(sample, settings["vocab_size"])
 
@@ -171,16 +240,25 @@ def _trainable_bytes(pipeline: Pipeline, corpus: Corpus) -> float | None:
 
 def _source_record(pipeline: Pipeline, name: str, encoder: Encoder, encoding: object) -> SourceRecord:
     corpus = pipeline.training[name]
-    sample = pipeline.sample(corpus, MEASURED_BYTES)
-    per_token = sum(map(len, sample)) / len(encoder.encode(sample))
-    size = _trainable_bytes(pipeline, corpus)
     held_out = sorted(_held_out_record(text).id for text in pipeline.held_out.values())
+    store = digest([pipeline.format, corpus.id, encoding, held_out])
+    size: float | None
+    if isinstance(corpus, TokenCorpus):
+        own = {file.fingerprint for file in corpus.files}
+        drawn = sum(len(each.ids) + 1 for each in pipeline.drawn_documents if each.fingerprint in own)
+        per_token = corpus.bytes_per_token
+        size = (corpus.tokens * corpus.distinct_share - drawn) * per_token
+        store = IN_PLACE + digest([store, corpus.vocabulary.size])  # its ids are checked against that size
+    else:
+        sample = pipeline.sample(corpus, MEASURED_BYTES)
+        per_token = sum(map(len, sample)) / len(encoder.encode(sample))
+        size = _trainable_bytes(pipeline, corpus)
     return SourceRecord(
         name=name,
         weight=pipeline.settings["sources"][name]["weight"],
         tokens=None if size is None else max(1, round(size / per_token)),
         bytes_per_token=per_token,
-        store=digest([pipeline.format, corpus.id, encoding, held_out]),
+        store=store,
         distinct_share=corpus.distinct_share,
     )
 
@@ -188,8 +266,9 @@ def _source_record(pipeline: Pipeline, name: str, encoder: Encoder, encoding: ob
 def _build_manifest(pipeline: Pipeline, vocabularies: dict[str, Vocabulary]) -> Manifest:
     settings, kind = pipeline.settings, pipeline.settings["tokenizer"]["kind"]
     for corpus in pipeline.training.values():
-        corpus.text_bytes()  # finds a broken line in any source before the slow work starts
-    key = digest([settings["tokenizer"], settings["held_out"]])
+        if isinstance(corpus, Corpus):
+            corpus.text_bytes()  # finds a broken line in any source before the slow work starts
+    key = digest([settings["tokenizer"], settings["held_out"], list(pipeline.token_corpora)])
     if key not in vocabularies:
         vocabularies[key] = pipeline.vocabulary()
     vocabulary = vocabularies[key]
@@ -198,7 +277,10 @@ def _build_manifest(pipeline: Pipeline, vocabularies: dict[str, Vocabulary]) -> 
     encoding = [tokenizer_id, vocabulary.end_token, token_width(vocabulary.size)]
     sources = tuple(_source_record(pipeline, name, encoder, encoding) for name in pipeline.training)
     write_atomic(tokenizer_file(tokenizer_id, pipeline.cache_dir), vocabulary.content)
+    samples: Iterator[list[bytes]]
     samples = (next(batch_by_bytes(text.excerpts, MEASURED_BYTES)) for text in pipeline.held_out.values())
+    if pipeline.drawn_documents:  # decoded text cannot show what its tokenizer had already lost
+        samples = chain(samples, [[tokenizer.PROBE]])
     return Manifest(
         id=digest(settings),
         name=pipeline.config.name,
@@ -222,6 +304,7 @@ def make_manifests(configs: Sequence[DataConfig], cache_dir: Path) -> list[Manif
     vocabularies: dict[str, Vocabulary] = {}
     for config, settings in [(config, inventory.settings(config)) for config in configs]:
         with Pipeline(config, cache_dir, settings).opened() as pipeline:
+            pipeline.inventory = inventory
             manifest = cached_manifest(settings, cache_dir)
             if manifest is None or not has_tokenizer(manifest, cache_dir):
                 manifest = _build_manifest(pipeline, vocabularies)
@@ -229,4 +312,6 @@ def make_manifests(configs: Sequence[DataConfig], cache_dir: Path) -> list[Manif
         manifests.append(replace(manifest, name=config.name))
     for source, files in inventory.listed.items():
         local.remember_hashes(source, files, cache_dir)
+    for source, token_files in inventory.listed_tokens.items():
+        listing.remember(source, token_files, cache_dir)
     return manifests

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from isoflop.config.data import DataConfig
 from isoflop.counts import format_count
 from isoflop.data import shards, store
@@ -20,8 +22,10 @@ from isoflop.data.batches import sequences_by_source, unique_by_source
 from isoflop.data.manifest import Manifest, SourceRecord
 from isoflop.data.pipeline import Pipeline
 from isoflop.data.progress import progress
-from isoflop.data.shards import HubCorpus, Shard
+from isoflop.data.shards import Corpus, HubCorpus, Shard
 from isoflop.data.store import Chunk, chunk_path, held_out_path, verified_chunk
+from isoflop.data.token_files import spans
+from isoflop.data.token_files.corpus import TokenCorpus
 from isoflop.data.tokenizer import Encoder
 from isoflop.errors import UserError
 from isoflop.files import nearest_existing
@@ -92,6 +96,8 @@ class _Preparer(Pipeline):
         """List the chunks to make next, by the estimated size of each. Empty only if the store has all it can give."""
         missing, index, sequences = [], 0, 0.0
         size = shards.SHARD_BYTES / demand.source.bytes_per_token / self.seq_len / margin
+        if demand.source.in_place and isinstance(corpus := self.training[demand.source.name], TokenCorpus):
+            size = corpus.tokens / corpus.shard_count() / self.seq_len
         while sequences < demand.stored:
             if chunk := self.chunk(demand.source, index):
                 sequences += chunk.windows(self.seq_len)
@@ -124,10 +130,11 @@ class _Preparer(Pipeline):
             margin = 1.5 if demand.source.distinct_share == 1 else 1
             if demand.source.tokens and demand.minimum * self.seq_len > margin * demand.source.tokens:
                 self.check_size(demand, demand.source.tokens, "about ")
+            if demand.source.in_place:
+                continue
             if demand.minimum * self.seq_len * self.width > disk.total:  # not worth counting its chunks
                 size += demand.minimum * self.seq_len * self.width
-            elif missing := self.missing(demand):
-                corpus = self.training[demand.source.name]
+            elif (missing := self.missing(demand)) and isinstance(corpus := self.training[demand.source.name], Corpus):
                 text = min(len(missing) * shards.SHARD_BYTES, corpus.text_bytes() or math.inf)
                 copies = 2 if isinstance(corpus, HubCorpus) else 1  # as downloaded, and as shards
                 size += text / demand.source.bytes_per_token * self.width
@@ -138,8 +145,33 @@ class _Preparer(Pipeline):
                 f"{disk.free / 1e9:.3g} GB free. Make room, or set cache_dir to a larger disk."
             )
 
-    def _tokenize(self, source: SourceRecord, indices: list[int]) -> None:
-        corpus, encoder, decontaminate = self.training[source.name], self.encoder, self.decontaminate
+    def locate_token_files(self) -> None:
+        """Tell the workers where the token files are now."""
+        for source in self.manifest.sources:
+            if source.in_place and isinstance(corpus := self.training[source.name], TokenCorpus):
+                folder = chunk_path(source, self.cache_dir, 0).parent
+                spans.write_layouts(folder, [file.layout for file in corpus.files])
+
+    def _list_spans(self, source: SourceRecord, corpus: TokenCorpus, indices: list[int]) -> None:
+        """Read these chunks of token files once, to check their ids and find the spans that may be trained on."""
+        trainable = self.token_filter(corpus, self.encoder)
+
+        def list_chunk(index: int) -> Chunk:
+            found = [
+                (block.file, stop - start, block.start + start, spans.checksum(block.ids[start:stop], self.width))
+                for block in corpus.blocks(index)
+                for start, stop in trainable(corpus.files[block.file].fingerprint, block.start, block.ids)
+            ]
+            path = chunk_path(source, self.cache_dir, index)
+            return store.write_chunk(path, np.array(found, spans.SPAN), index + 1 == corpus.shard_count())
+
+        with progress(f"Checking {source.name}", len(indices)) as advance, ThreadPoolExecutor(SHARDS_IN_FLIGHT) as pool:
+            for chunk in pool.map(list_chunk, indices):
+                self.verified[chunk.path] = chunk
+                advance(1)
+
+    def _tokenize(self, source: SourceRecord, corpus: Corpus, indices: list[int]) -> None:
+        encoder, decontaminate = self.encoder, self.decontaminate
         corpus.fetch(indices)
 
         def tokenize_shard(index: int, shard: Shard) -> None:
@@ -169,7 +201,10 @@ class _Preparer(Pipeline):
 
     def fill(self, demand: _Demand) -> None:
         while indices := self.missing(demand):
-            self._tokenize(demand.source, indices)
+            if isinstance(corpus := self.training[demand.source.name], TokenCorpus):
+                self._list_spans(demand.source, corpus, indices)
+            else:
+                self._tokenize(demand.source, corpus, indices)
         index = sequences = 0
         while sequences < demand.stored and (chunk := self.chunk(demand.source, index)):
             index, sequences = index + 1, sequences + chunk.windows(self.seq_len)
@@ -200,17 +235,18 @@ def prepare(
 ) -> None:
     """Make sure that the cache holds, undamaged, the held-out sets and all that a run of `tokens` tokens reads.
 
-    When it does, neither the corpus nor the network is touched. With `download_only`, do only the part that needs the
-    network, after which the rest needs none.
+    When it does, neither a text corpus nor the network is touched. With `download_only`, do only the part that needs
+    the network, after which the rest needs none.
     """
     with _Preparer(manifest, config, cache_dir, seq_len).opened() as preparer:
         demands = list(preparer.demands(tokens, unique_tokens))
         preparer.check_feasible(demands)
+        preparer.locate_token_files()
         if download_only:
             preparer.download(demands)
             return
         for name in preparer.missing_held_out():
-            encoded = preparer.encoder.encode(preparer.held_out[name].excerpts, preparer.width)
+            encoded = preparer.held_out_ids(name, preparer.encoder, manifest.tokenizer_id).astype(f"<u{preparer.width}")
             store.write_chunk(held_out_path(manifest, cache_dir, name), encoded, is_last=True)
         for demand in demands:
             preparer.fill(demand)

@@ -34,6 +34,7 @@ def share(configs: Sequence[DataConfig]) -> list[DataConfig]:
     """Give the configs the union of their held-out sets, in one order, and the first one's tokenizer.
 
     Where one corpus appears with several tokenizers, they are what is being compared, and each config keeps its own.
+    Token files cannot change theirs, so they keep it too, and text takes that of the first of them.
     """
     if all(config == configs[0] for config in configs):
         return list(configs)
@@ -43,10 +44,12 @@ def share(configs: Sequence[DataConfig]) -> list[DataConfig]:
         for a in configs
         for b in configs
     )
-    sample = _tokenizer_mix(configs)
+    fixed = [config for config in configs if any(source.tokens for source in config.mix().values())]
+    sample = _tokenizer_mix([config for config in configs if config not in fixed])
+    models = [config if compares_tokenizers or config in fixed else (fixed or configs)[0] for config in configs]
     return [
         replace(
             config, held_out=held_out, tokenizer=model.tokenizer, vocab_size=model.vocab_size, tokenizer_sources=sample
         )
-        for config, model in zip(configs, configs if compares_tokenizers else [configs[0]] * len(configs), strict=True)
+        for config, model in zip(configs, models, strict=True)
     ]

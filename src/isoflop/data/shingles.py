@@ -1,6 +1,7 @@
 """Finds repeated text by its shingles: hashed runs of letters, ignoring case, accents, spacing and punctuation."""
 
 import functools
+from collections.abc import Callable
 from unicodedata import ucd_3_2_0 as unicode  # the one version that every Python has
 
 import numpy as np
@@ -115,7 +116,8 @@ class DistinctCounter:
     Shingles start where the text itself says so, and so are the same in every copy, wherever that was cut.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, normalize: Callable[[bytes], bytes] = normalize) -> None:
+        self._normalize = normalize
         self._smallest, self._total = np.empty(0, np.uint64), 0
         self._waiting: list[bytes] = []
         self._waiting_bytes = 0
@@ -127,7 +129,7 @@ class DistinctCounter:
             self._count()
 
     def _count(self) -> None:
-        normalized = list(map(normalize, self._waiting))
+        normalized = list(map(self._normalize, self._waiting))
         self._waiting, self._waiting_bytes = [], 0
         long = [text for text in normalized if len(text) >= REPEAT_LENGTH + ANCHOR_SPACING]
         whole = [xxhash.xxh3_64_intdigest(text) for text in normalized if len(text) < REPEAT_LENGTH + ANCHOR_SPACING]

@@ -1,6 +1,7 @@
 """The token store: chunks of tokens in the cache, and the tokenizer that made them.
 
-A chunk is written once, whole, and carries a checksum of its place and its contents.
+A chunk is written once, whole, and carries a checksum of its place and its contents. For token files, its
+contents are the spans of those files that hold its tokens.
 """
 
 import struct
@@ -13,6 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from isoflop.data.manifest import Manifest, SourceRecord
+from isoflop.data.token_files import spans
 from isoflop.data.tokenizer import content_id
 from isoflop.errors import UserError
 from isoflop.files import digest, write_atomic
@@ -20,6 +22,7 @@ from isoflop.files import digest, write_atomic
 Tokens = NDArray[np.unsignedinteger[Any]]
 HEADER = struct.Struct("<QQII")
 """A header holds its own checksum, the tokens' checksum, the number of tokens, and whether the chunk is the last."""
+SPANS_SUFFIX = ".spans"
 
 
 class DamagedStore(UserError):
@@ -44,7 +47,7 @@ class Chunk:
 
 
 def chunk_path(source: SourceRecord, cache_dir: Path, index: int) -> Path:
-    return Path(cache_dir, "tokens", source.store, f"{index:06d}.bin")
+    return Path(cache_dir, "tokens", source.store, f"{index:06d}{SPANS_SUFFIX if source.in_place else '.bin'}")
 
 
 def held_out_path(manifest: Manifest, cache_dir: Path, name: str) -> Path:
@@ -58,10 +61,11 @@ def _header(chunk: Chunk) -> bytes:
     return HEADER.pack(xxhash.xxh3_64_intdigest(place.encode()), *fields)
 
 
-def write_chunk(path: Path, tokens: Tokens, is_last: bool) -> Chunk:
-    chunk = Chunk(path, len(tokens), is_last, xxhash.xxh3_64_intdigest(tokens.data))
+def write_chunk(path: Path, content: Tokens | spans.Spans, is_last: bool) -> Chunk:
+    tokens = int(content.view(spans.SPAN)["tokens"].sum()) if path.suffix == SPANS_SUFFIX else len(content)
+    chunk = Chunk(path, tokens, is_last, xxhash.xxh3_64_intdigest(content.data))
     # Not synced: whatever a power cut spoils fails its checksum and is made again.
-    write_atomic(path, _header(chunk) + tokens.data, durable=False)
+    write_atomic(path, _header(chunk) + content.data, durable=False)
     return chunk
 
 
@@ -78,20 +82,31 @@ def read_header(path: Path) -> Chunk:
     return chunk
 
 
-def read_tokens(chunk: Chunk, width: int) -> Tokens:
-    """Memory-map a chunk's tokens, after checking their checksum."""
+def _read_content(chunk: Chunk, width: int) -> NDArray[np.uint8]:
+    """Memory-map a chunk's contents, after checking their checksum."""
     try:
         content = np.asarray(np.memmap(chunk.path, mode="r"))[HEADER.size :]
     except (FileNotFoundError, ValueError):
         raise DamagedStore(chunk.path) from None
-    if len(content) != chunk.tokens * width or xxhash.xxh3_64_intdigest(content.data) != chunk.checksum:
+    fits = chunk.path.suffix == SPANS_SUFFIX or len(content) == chunk.tokens * width
+    if not fits or xxhash.xxh3_64_intdigest(content.data) != chunk.checksum:
         raise DamagedStore(chunk.path)
-    return content.view(f"<u{width}")
+    return content
+
+
+def read_tokens(chunk: Chunk, width: int) -> Tokens:
+    """Return a chunk's tokens, checked against their checksums, from the cache or from the token files."""
+    content, folder = _read_content(chunk, width), chunk.path.parent
+    if chunk.path.suffix != SPANS_SUFFIX:
+        return content.view(f"<u{width}")
+    if (layouts := spans.read_layouts(folder)) is None:
+        raise DamagedStore(folder / spans.LAYOUTS)
+    return spans.gather(content.view(spans.SPAN), layouts, width, folder)
 
 
 def verified_chunk(path: Path, width: int) -> Chunk | None:
     try:
-        read_tokens(chunk := read_header(path), width)
+        _read_content(chunk := read_header(path), width)
     except DamagedStore:
         return None
     return chunk

@@ -111,7 +111,7 @@ class Plan(Displayed):
 
     @property
     def token_bytes(self) -> int:
-        return self.distinct_tokens * self.data.bytes_per_stored_token
+        return round(self.distinct_tokens * self.data.stored_share) * self.data.bytes_per_stored_token
 
     def rows(self) -> list[dict[str, Any]]:
         missing = {run.id for run in self.missing}

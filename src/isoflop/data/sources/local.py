@@ -42,12 +42,12 @@ class File:
         return self.stamp[0]
 
 
-def _stamp(path: Path) -> Stamp:
+def stamp_of(path: Path) -> Stamp:
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _is_settled(stamp: Stamp) -> bool:
+def is_settled(stamp: Stamp) -> bool:
     """A file that was only just written can be written again without its times changing."""
     return time.time_ns() - stamp[2] > 2e9
 
@@ -77,7 +77,7 @@ def _is_isoflop_output(folder: Path, cache_dir: Path) -> bool:
     return is_output or folder.resolve() == cache_dir.resolve()
 
 
-def _walk(root: Path, cache_dir: Path) -> list[Path]:
+def walk(root: Path, cache_dir: Path) -> list[Path]:
     files: list[Path] = []
     visited = set()
     for folder, folders, names in os.walk(root, onerror=_raise, followlinks=True):
@@ -98,7 +98,7 @@ def _without_metadata(files: list[Path], format: int) -> list[Path]:
     return others if has_tables else files
 
 
-def _matches(pattern: Path, cache_dir: Path) -> list[Path]:
+def matches(pattern: Path, cache_dir: Path) -> list[Path]:
     """Expand a glob. The part of the path that exists is taken literally, whatever brackets it has."""
     if (root := nearest_existing(pattern)) == pattern:
         return [pattern]
@@ -108,12 +108,12 @@ def _matches(pattern: Path, cache_dir: Path) -> list[Path]:
 
 
 def _expand(pattern: str, cache_dir: Path, format: int) -> list[Path]:
-    if not (matches := _matches(Path(pattern).absolute(), cache_dir)):
+    if not (found := matches(Path(pattern).absolute(), cache_dir)):
         raise UserError(f"There is no corpus at {pattern}. Give data.files a file, a folder or a glob that matches.")
     paths = [
         path
-        for match in matches
-        for path in (_without_metadata(_walk(match, cache_dir), format) if match.is_dir() else [match])
+        for match in found
+        for path in (_without_metadata(walk(match, cache_dir), format) if match.is_dir() else [match])
     ]
     if not paths:
         raise UserError(f"The corpus at {pattern} is empty: the folder holds no files.")
@@ -134,10 +134,10 @@ def list_files(source: Source, cache_dir: Path, format: int) -> list[File]:
     try:
         paths = installed.source_files(source.python) if source.python else []
         for path in paths + [path for pattern in source.files for path in _expand(pattern, cache_dir, format)]:
-            stamp = _stamp(path)
+            stamp = stamp_of(path)
             *known_stamp, content = known.get(str(path), [None])
             if tuple(known_stamp) != stamp:
-                content = _settled_hash(path, stamp) if _is_settled(stamp) else _hash(path)
+                content = _settled_hash(path, stamp) if is_settled(stamp) else _hash(path)
             files[content, suffix_format(path)] = File(path, stamp, content)
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
@@ -146,7 +146,7 @@ def list_files(source: Source, cache_dir: Path, format: int) -> list[File]:
 
 def remember_hashes(source: Source, files: list[File], cache_dir: Path) -> None:
     """Save the files' hashes, so that later commands need not read a large corpus to know that it is the same."""
-    known = json.dumps({str(file.path): [*file.stamp, file.content_hash] for file in files if _is_settled(file.stamp)})
+    known = json.dumps({str(file.path): [*file.stamp, file.content_hash] for file in files if is_settled(file.stamp)})
     path = _hashes_path(source, cache_dir)
     if read_if_sound(path, bytes.decode) != known:
         write_atomic(path, known, durable=False)
@@ -154,7 +154,7 @@ def remember_hashes(source: Source, files: list[File], cache_dir: Path) -> None:
 
 def check_unchanged(files: list[File]) -> None:
     for file in files:
-        if not file.path.exists() or _stamp(file.path) != file.stamp:
+        if not file.path.exists() or stamp_of(file.path) != file.stamp:
             raise UserError(f"{file.path} changed while it was being read. Run again when it is finished.")
 
 
@@ -205,7 +205,7 @@ def estimate_distinct_bytes(source: Source, files: list[File]) -> int:
 
 
 def location(source: Source) -> str:
-    return listing(source.files) or source.hub or f"this Python's {source.python}"
+    return listing(source.files or source.tokens) or source.hub or f"this Python's {source.python}"
 
 
 def empty_corpus(name: str, source: Source) -> UserError:
