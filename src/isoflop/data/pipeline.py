@@ -37,7 +37,6 @@ from isoflop.data.token_files import listing
 from isoflop.data.token_files.checks import check_tokenizer
 from isoflop.data.token_files.corpus import Document, TokenCorpus
 from isoflop.data.token_files.formats import Ids
-from isoflop.data.token_files.leaks import TokenFilter
 from isoflop.data.tokenizer import Encoder, Vocabulary, content_id
 from isoflop.errors import UserError
 from isoflop.files import digest, write_atomic
@@ -183,12 +182,6 @@ class Pipeline:
         rest = [each for index, each in enumerate(text.documents if whole else text.excerpts) if index not in own]
         ids = np.concatenate([*own.values(), encoder.encode(rest)], dtype=np.uint32, casting="unsafe")
         return ids if ids[0] == encoder.end_token else np.insert(ids, 0, encoder.end_token)
-
-    def token_filter(self, corpus: TokenCorpus, encoder: Encoder) -> TokenFilter:
-        ids = (self.held_out_ids(name, encoder, corpus.tokenizer_id, whole=True) for name in self.held_out)
-        texts = (text for each in ids for text in corpus.letters.of_documents(each, encoder.end_token).texts)
-        drawn = ((each.fingerprint, each.start, each.start + len(each.ids)) for each in self.drawn_documents)
-        return TokenFilter(corpus.letters, corpus.end_token, texts, drawn)
 
     def sample(self, corpus: Corpus, size: float) -> list[bytes]:
         """Return about the first `size` bytes that would be trained on."""

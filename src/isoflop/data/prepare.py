@@ -26,6 +26,7 @@ from isoflop.data.shards import Corpus, HubCorpus, Shard
 from isoflop.data.store import Chunk, chunk_path, held_out_path, verified_chunk
 from isoflop.data.token_files import spans
 from isoflop.data.token_files.corpus import TokenCorpus
+from isoflop.data.token_files.leaks import TokenFilter
 from isoflop.data.tokenizer import Encoder
 from isoflop.errors import UserError
 from isoflop.files import nearest_existing
@@ -152,15 +153,23 @@ class _Preparer(Pipeline):
                 folder = chunk_path(source, self.cache_dir, 0).parent
                 spans.write_layouts(folder, [file.layout for file in corpus.files])
 
+    @cached_property
+    def token_filter(self) -> TokenFilter:
+        letters = next(corpus.letters for corpus in self.training.values() if isinstance(corpus, TokenCorpus))
+        ids = (self.held_out_ids(name, self.encoder, self.manifest.tokenizer_id, whole=True) for name in self.held_out)
+        texts = (text for each in ids for text in letters.of_documents(each, self.manifest.end_token).texts)
+        drawn = ((each.fingerprint, each.start, each.start + len(each.ids)) for each in self.drawn_documents)
+        return TokenFilter(letters, texts, drawn)
+
     def _list_spans(self, source: SourceRecord, corpus: TokenCorpus, indices: list[int]) -> None:
         """Read these chunks of token files once, to check their ids and find the spans that may be trained on."""
-        trainable = self.token_filter(corpus, self.encoder)
+        trainable, end = self.token_filter, corpus.end_token
 
         def list_chunk(index: int) -> Chunk:
             found = [
                 (block.file, stop - start, block.start + start, spans.checksum(block.ids[start:stop], self.width))
                 for block in corpus.blocks(index)
-                for start, stop in trainable(corpus.files[block.file].fingerprint, block.start, block.ids)
+                for start, stop in trainable(corpus.files[block.file].fingerprint, block.start, block.ids, end)
             ]
             path = chunk_path(source, self.cache_dir, index)
             return store.write_chunk(path, np.array(found, spans.SPAN), index + 1 == corpus.shard_count())

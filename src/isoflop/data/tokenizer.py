@@ -1,5 +1,6 @@
 """Makes a bytes, BPE or pretrained tokenizer, and encodes documents with it."""
 
+import functools
 import hashlib
 import json
 import re
@@ -83,7 +84,7 @@ def train_bpe(sample: list[bytes], size: int) -> Vocabulary:
     return _vocabulary(tokenizer, END, size)
 
 
-def _ends(named: str | None, format: int) -> Sequence[str]:
+def _ends(named: str | None, format: int) -> tuple[str, ...]:
     """List the tokens that may end a document, best first."""
     if format == 1:
         return named or END, *format1.END_TOKENS
@@ -94,18 +95,25 @@ def _read(path: Path, size: int | None, format: int) -> Vocabulary:
     file = path / "tokenizer.json" if path.is_dir() else path
     settings = file.with_name("tokenizer_config.json")
     try:
-        tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
         named = json.loads(settings.read_bytes()).get("eos_token") if settings.exists() else None
+        ends = _ends(named["content"] if isinstance(named, dict) else named, format)
+        return _parse(file.read_text(encoding="utf-8-sig"), ends, size)
+    except UserError:
+        raise
     except Exception as error:  # tokenizers raises nothing more exact
         raise UserError(
             f"{file} is not a tokenizer ({error}). Set data.tokenizer to bytes, bpe, a Hub name, "
             "or the folder that a tokenizer's save_pretrained wrote."
         ) from None
+
+
+@functools.lru_cache(maxsize=2)  # a large tokenizer takes seconds, and each source of token files asks for it
+def _parse(content: str, ends: tuple[str, ...], size: int | None) -> Vocabulary:
+    tokenizer = Tokenizer.from_str(content)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
-    ends = _ends(named["content"] if isinstance(named, dict) else named, format)
     end = next((end for end in ends if tokenizer.token_to_id(end) is not None), END)
     if tokenizer.token_to_id(end) is None:
         tokenizer.add_special_tokens([end])

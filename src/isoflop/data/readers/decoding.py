@@ -72,7 +72,7 @@ def blocks(text: IO[str], size: int, where: str) -> Iterator[str]:
             line = number + block.count("\n", 0, fault)
             raise UserError(
                 f"{where}, line {line}: this is not UTF-8 text, or it has a NUL byte. Save the file as UTF-8, "
-                "or leave it out with a glob such as \"data.files='corpus/**/*.txt'\"."
+                "or leave it out with a glob such as \"data.files='corpus/**/*.txt'\". Token files go in data.tokens."
             )
         yield block
         number += block.count("\n")

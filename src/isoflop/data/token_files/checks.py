@@ -10,10 +10,12 @@ from isoflop.data.token_files.formats import Ids
 from isoflop.data.token_files.listing import say_once
 from isoflop.errors import UserError
 
-MAX_CHANGED_SHARE = 0.05
-"""A tokenizer gives its own ids back, but for the ends of a sample. scripts/bench/token_formats.py measures others."""
+MAX_CHANGED_SHARE = 0.01
+"""A tokenizer gives all its own ids back. scripts/bench/token_formats.py measures how many of another's change."""
 MIN_EVIDENCE = 1000
-"""With fewer tokens of text than this, the ends of the samples could decide."""
+"""With fewer tokens of text than this, a few odd ones could decide."""
+MARGIN = 3
+"""This many ids at each end of a stretch may change for the cut alone, or for a space that is put before a document."""
 
 
 def check_id(path: str, token: int, vocab_size: int) -> None:
@@ -27,11 +29,19 @@ def check_id(path: str, token: int, vocab_size: int) -> None:
 
 def changed_share(tokenizer: Tokenizer, samples: Sequence[Ids]) -> float:
     """Decode the samples and encode them again, and return the share of their ids that do not come back."""
-    texts = tokenizer.decode_batch([sample.tolist() for sample in samples], skip_special_tokens=False)
-    changed = 0
-    for sample, again in zip(samples, tokenizer.encode_batch_fast(texts, add_special_tokens=False), strict=True):
-        changed += (Counter(sample[1:-1].tolist()) - Counter(again.ids)).total()
-    return changed / sum(map(len, samples))
+    added = list(tokenizer.get_added_tokens_decoder())
+    parts = (part for sample in samples for part in np.split(sample, np.flatnonzero(np.isin(sample, added))))
+    stretches = [part.tolist() for part in parts if len(part) > 2 * MARGIN]
+    encodings = tokenizer.encode_batch_fast(tokenizer.decode_batch(stretches), add_special_tokens=False)
+    inner = [Counter(stretch[MARGIN:-MARGIN]) for stretch in stretches]
+    changed = sum((own - Counter(again.ids)).total() for own, again in zip(inner, encodings, strict=True))
+    return changed / max(1, sum(own.total() for own in inner))
+
+
+def _is_random(ids: Ids) -> bool:
+    """Recognise made-up ids. In a language, pairs of neighbours recur more often than pairs of distant tokens."""
+    near, far = (len(np.unique(ids.astype(np.int64) << 32 | np.roll(ids, gap))) for gap in (1, len(ids) // 3))
+    return near > 0.97 * far
 
 
 def check_tokenizer(tokenizer: Tokenizer, name: str, samples: Sequence[Ids], where: str) -> None:
@@ -40,8 +50,7 @@ def check_tokenizer(tokenizer: Tokenizer, name: str, samples: Sequence[Ids], whe
     samples = [sample for sample in samples if np.bincount(sample).max() <= len(sample) / 2]
     if sum(map(len, samples)) < MIN_EVIDENCE or (share := changed_share(tokenizer, samples)) <= MAX_CHANGED_SHARE:
         return
-    counts = np.sort(np.unique(np.concatenate(samples), return_counts=True)[1])
-    if counts[-len(counts) // 10 :].sum() < counts.sum() / 3:  # in any language, a few tokens are much of the text
+    if _is_random(np.concatenate(samples)):
         say_once(f"Warning: the ids in {where} look random, so the tokenizer cannot be checked against them.")
         return
     raise UserError(

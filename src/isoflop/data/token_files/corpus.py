@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import xxhash
@@ -22,8 +22,19 @@ BLOCK_TOKENS = 2**15
 CHUNK_BLOCKS = 256
 PASSAGE_TOKENS = 1024
 SAMPLES = 128
-SAMPLE_TOKENS = 512
+CHECKED_TOKENS = 2**16
+MEASURED_TOKENS = 2**19
 GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
+
+
+@lru_cache(maxsize=2)  # the sources of a mix share them
+def _load(content: str) -> tuple[Tokenizer, str]:
+    return Tokenizer.from_str(content), content_id(content.encode())
+
+
+@lru_cache(maxsize=2)
+def _letters(vocabulary: Vocabulary) -> Letters:
+    return Letters(_load(vocabulary.content)[0], vocabulary.size)
 
 
 @dataclass(frozen=True)
@@ -65,10 +76,7 @@ class TokenCorpus:
         self.name, self.id, self.files, self.vocabulary = name, id, files, vocabulary
         for file in files:
             checks.check_id(file.layout.path, file.largest, vocabulary.size)
-        self.tokenizer, self.tokenizer_id = (
-            Tokenizer.from_str(vocabulary.content),
-            content_id(vocabulary.content.encode()),
-        )
+        self.tokenizer, self.tokenizer_id = _load(vocabulary.content)
         self.special = {id for id, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
         self.tokens = sum(file.layout.tokens for file in files)
         self._first_blocks = np.cumsum([0, *(-(-file.layout.tokens // BLOCK_TOKENS) for file in files)])
@@ -84,7 +92,7 @@ class TokenCorpus:
             checks.check_id(layout.path, int(extreme), self.vocabulary.size)
         return ids.astype(np.int32)
 
-    def _places(self, chunk: int) -> list[tuple[int, int]]:
+    def places(self, chunk: int) -> list[tuple[int, int]]:
         """List the file and start of a chunk's blocks: one from each of up to CHUNK_BLOCKS equal parts of the corpus.
 
         Each part is entered at random, and crossed in strides of the golden section, which spread any prefix evenly.
@@ -102,26 +110,34 @@ class TokenCorpus:
         return list(zip(files.tolist(), ((numbers - self._first_blocks[files]) * BLOCK_TOKENS).tolist(), strict=True))
 
     def _block(self, file: int, start: int) -> Block:
-        """Read a block, with each edge moved on to the next end token if there is one within a block's length."""
-        ids = self._read(file, start, start + 2 * BLOCK_TOKENS)
-        is_end = ids == self.end_token
-        first = int(is_end[:BLOCK_TOKENS].argmax()) if start else 0
-        stop = BLOCK_TOKENS + int(is_end[BLOCK_TOKENS:].argmax()) if len(ids) > BLOCK_TOKENS else len(ids)
-        return Block(file, start + first, ids[first:stop])
+        """Read a block, with each edge moved on to the next document if one starts within a block's length."""
+        ids = self._read(file, start, start + BLOCK_TOKENS * 9 // 8)  # most documents are short
+        if self.end_token not in ids[BLOCK_TOKENS:]:
+            ids = self._read(file, start, start + 2 * BLOCK_TOKENS)
+        starts = np.append(np.flatnonzero(ids == self.end_token), self.files[file].layout.tokens - start)
+
+        def edge(place: int) -> int:
+            found = int(starts[min(starts.searchsorted(place), len(starts) - 1)])
+            return found if found < place + BLOCK_TOKENS else place
+
+        first = edge(0) if start else 0
+        return Block(file, start + first, ids[first : edge(BLOCK_TOKENS)])
 
     def blocks(self, chunk: int) -> Iterator[Block]:
-        return itertools.starmap(self._block, self._places(chunk))
+        return (block for block in itertools.starmap(self._block, self.places(chunk)) if len(block.ids))
 
     @cached_property
     def _heads(self) -> list[tuple[int, int]]:
         return [(file, 0) for file in range(0, len(self.files), -(-len(self.files) // SAMPLES))]
 
+    def _sample(self, places: list[tuple[int, int]], tokens: int) -> list[Ids]:
+        return [self._read(file, start, start + min(BLOCK_TOKENS, tokens // len(places))) for file, start in places]
+
     @cached_property
     def samples(self) -> list[Ids]:
         """Short stretches from the starts of files and from all over the corpus."""
-        places = dict.fromkeys([*self._heads, *self._places(0)[:: max(1, CHUNK_BLOCKS // SAMPLES)]])
-        size = max(SAMPLE_TOKENS, SAMPLES * SAMPLE_TOKENS // len(places))
-        return [self._read(file, start, start + size) for file, start in places]
+        places = dict.fromkeys([*self._heads, *self.places(0)[:: max(1, CHUNK_BLOCKS // SAMPLES)]])
+        return self._sample(list(places), CHECKED_TOKENS)
 
     @cached_property
     def _separator(self) -> int | None:
@@ -129,7 +145,7 @@ class TokenCorpus:
         unknown = self.tokenizer.token_to_id(getattr(self.tokenizer.model, "unk_token", None) or "")
         is_candidate = np.isin(np.arange(self.vocabulary.size), [*self.special - {unknown}, self.vocabulary.end_token])
         counts: Counter[int] = Counter()
-        for file, start in [*self._heads, *self._places(0)]:
+        for file, start in [*self._heads, *self.places(0)]:
             ids = self._read(file, start, start + BLOCK_TOKENS)
             at = np.flatnonzero(is_candidate.take(ids[1:]) & (ids[1:] != ids[:-1]))  # padding counts once
             counts.update(ids[at + 1].tolist())
@@ -151,11 +167,12 @@ class TokenCorpus:
 
     @cached_property
     def bytes_per_token(self) -> float:
-        return max(1.0, sum(len(self.decode(ids)) for ids in self.samples) / sum(map(len, self.samples)))
+        samples = self._sample(self.places(0), MEASURED_TOKENS)
+        return max(1.0, sum(len(self.decode(ids)) for ids in samples) / sum(map(len, samples)))
 
-    @cached_property
+    @property
     def letters(self) -> Letters:
-        return Letters(self.tokenizer, self.vocabulary.size)
+        return _letters(self.vocabulary)
 
     @cached_property
     def distinct_share(self) -> float:

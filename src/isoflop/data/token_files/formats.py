@@ -26,6 +26,8 @@ MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 MEGATRON_NAMES = ("_document", "_sentence")
 MAX_VOCAB_SIZE = 2**20
 PROBE_BYTES = 4096
+NEARLY_ALL = 0.8
+"""The width of ids is told from this share of them, so that a few damaged ones cannot change it."""
 
 
 @dataclass(frozen=True)
@@ -117,12 +119,14 @@ def _apparent_width(path: Path) -> int | None:
     last = max(0, path.stat().st_size - PROBE_BYTES)
     probes = [_read(path, place // 8 * 8, PROBE_BYTES) for place in (0, last // 2, last)]
     content = b"".join(probe[: len(probe) // 8 * 8] for probe in probes)
-    low, high = np.frombuffer(content, "<u2").reshape(-1, 2).max(axis=0, initial=0).tolist()
-    if not low and not high:
+    words, longs = (ids[ids > 0] for ids in (np.frombuffer(content, "<u4"), np.frombuffer(content, "<u8")))
+    if not len(words):
         return None
-    if np.frombuffer(content, "<u8").max() < MAX_VOCAB_SIZE:
+    if np.mean(longs < MAX_VOCAB_SIZE) > NEARLY_ALL:
         return 8
-    return 4 if high == 0 or high < MAX_VOCAB_SIZE >> 16 <= low else 2
+    # Two ids under 16, as a vocabulary of DNA has, also make a small number. Its low half gives that away.
+    is_wide = (words < 2**16) | ((words < MAX_VOCAB_SIZE) & (words % 2**16 >= 16))
+    return 4 if is_wide.mean() > NEARLY_ALL else 2
 
 
 def _bare_dtype(path: Path, dtype: str | None) -> str:
@@ -152,7 +156,7 @@ def read_layout(path: Path, dtype: str | None, beside_index: bool = False) -> La
     elif start[:8] in LLMC_DTYPES:
         tokens = int.from_bytes(start[8:], "little")
         layout, witness = Layout(str(path), LLMC_HEADER_BYTES, LLMC_DTYPES[start[:8]], tokens), "its header"
-    elif path.suffix == ".ds":
+    elif path.suffix == ".ds" and any(Path(f"{path}.{kind}").exists() for kind in ("index", "metadata")):
         layout, witness = _datatrove(path, dtype), "its .index or .metadata"
     elif index.exists():
         layout, witness = _megatron(path, index), index.name

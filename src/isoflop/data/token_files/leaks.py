@@ -53,36 +53,34 @@ class Letters:
 class TokenFilter:
     """Leaves out the places that held-out documents were drawn from, and copies of their text anywhere else."""
 
-    def __init__(
-        self, letters: Letters, end_token: int, held_out: Iterable[bytes], drawn: Iterable[tuple[str, int, int]]
-    ) -> None:
+    def __init__(self, letters: Letters, held_out: Iterable[bytes], drawn: Iterable[tuple[str, int, int]]) -> None:
         """Take each held-out document's letters, and the file's fingerprint and range of each that was `drawn`."""
-        self._letters, self._end_token = letters, end_token
+        self._letters = letters
         self._leaks = LeakFilter(filter(None, held_out), normalize=bytes)
         ranges = defaultdict(list)
         for fingerprint, start, stop in drawn:
             ranges[fingerprint].append((start, stop))
         self._drawn = {fingerprint: np.array(own) for fingerprint, own in ranges.items()}
 
-    def _without_copies(self, ids: Ids) -> NDArray[np.bool_]:
-        kept, spelling = np.ones(len(ids), bool), self._letters.of_documents(ids, self._end_token)
+    def _without_copies(self, ids: Ids, end_token: int) -> NDArray[np.bool_]:
+        kept, spelling = np.ones(len(ids), bool), self._letters.of_documents(ids, end_token)
         for document, spans in self._leaks.remainders(spelling.texts).items():
             first, stop = spelling.edges[document : document + 2]
             places = spelling.places[first : stop + 1] - spelling.places[first]
             kept[first:stop] = False
-            kept[first] = bool(spans) and ids[first] == self._end_token
+            kept[first] = bool(spans) and ids[first] == end_token
             for start, end in spans:
                 # Only tokens that lie wholly in the span stay, with the punctuation after them.
                 begin = max(places.searchsorted(start), places.searchsorted(start, "right") - 1) if start else 0
                 kept[first + begin : first + places.searchsorted(end, "right") - 1] = True
         return kept
 
-    def __call__(self, fingerprint: str, start: int, ids: Ids) -> list[tuple[int, int]]:
+    def __call__(self, fingerprint: str, start: int, ids: Ids, end_token: int) -> list[tuple[int, int]]:
         """Return the ranges of `ids` that may be trained on. They were read from `start` of that file."""
-        kept = self._without_copies(ids)
+        kept = self._without_copies(ids, end_token)
         if fingerprint in self._drawn:
             ranges = (self._drawn[fingerprint] - start).clip(0, len(ids))
             for first, stop in ranges[ranges[:, 0] < ranges[:, 1]].tolist():
-                kept[first - bool(first and ids[first - 1] == self._end_token) : stop] = False
+                kept[first - bool(first and ids[first - 1] == end_token) : stop] = False
         edges = np.flatnonzero(np.diff(kept, prepend=False, append=False)).tolist()
         return list(zip(edges[::2], edges[1::2], strict=True))
