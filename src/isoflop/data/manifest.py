@@ -138,6 +138,13 @@ class Inventory:
             "held-out set other files, or leave it out to have one drawn from the training files."
         )
 
+    def remember(self) -> None:
+        """Save the hashes of the files that were listed, for later commands."""
+        for source, files in self.listed.items():
+            local.remember_hashes(source, files, self.cache_dir)
+        for source, token_files in self.listed_tokens.items():
+            listing.remember(source, token_files, self.cache_dir)
+
     def describe(self, config: DataConfig, source: Source) -> dict[str, Any]:
         if source.tokens:
             if (maker := config.maker_of(source)).tokenizer in tokenizer.OWN_KINDS:

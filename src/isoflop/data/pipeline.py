@@ -33,7 +33,6 @@ from isoflop.data.shards import Corpus, HubCorpus, LocalCorpus
 from isoflop.data.sources import hub, local
 from isoflop.data.store import has_tokenizer, tokenizer_file
 from isoflop.data.text_cache import SEPARATOR, cache_errors, read_texts, write_texts
-from isoflop.data.token_files import listing
 from isoflop.data.token_files.checks import check_tokenizer
 from isoflop.data.token_files.corpus import Document, TokenCorpus
 from isoflop.data.token_files.formats import Ids
@@ -303,8 +302,5 @@ def make_manifests(configs: Sequence[DataConfig], cache_dir: Path) -> list[Manif
                 manifest = _build_manifest(pipeline, vocabularies)
                 write_atomic(manifest_path(settings, cache_dir), json.dumps(to_plain(manifest)))
         manifests.append(replace(manifest, name=config.name))
-    for source, files in inventory.listed.items():
-        local.remember_hashes(source, files, cache_dir)
-    for source, token_files in inventory.listed_tokens.items():
-        listing.remember(source, token_files, cache_dir)
+    inventory.remember()
     return manifests

@@ -152,6 +152,7 @@ class _Preparer(Pipeline):
             if source.in_place and isinstance(corpus := self.training[source.name], TokenCorpus):
                 folder = chunk_path(source, self.cache_dir, 0).parent
                 spans.write_layouts(folder, [file.layout for file in corpus.files])
+        self.inventory.remember()
 
     @cached_property
     def token_filter(self) -> TokenFilter:

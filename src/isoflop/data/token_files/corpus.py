@@ -117,7 +117,7 @@ class TokenCorpus:
         starts = np.append(np.flatnonzero(ids == self.end_token), self.files[file].layout.tokens - start)
 
         def edge(place: int) -> int:
-            found = int(starts[min(starts.searchsorted(place), len(starts) - 1)])
+            found = int(starts[min(int(starts.searchsorted(place)), len(starts) - 1)])
             return found if found < place + BLOCK_TOKENS else place
 
         first = edge(0) if start else 0
