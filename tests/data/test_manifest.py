@@ -71,7 +71,7 @@ def test_a_readme_beside_tables_without_a_suffix_is_left_out(config, jsonl, text
 
 
 def test_an_edit_of_the_same_size_is_seen_through_remembered_hashes(config, jsonl, texts, cache, monkeypatch):
-    monkeypatch.setattr(local, "_is_settled", lambda stamp: True)
+    monkeypatch.setattr(local, "is_settled", lambda stamp: True)
     path = Path(jsonl("a.jsonl", texts(200)))
     [manifest] = make_manifests([config(files=path)], cache)
     path.write_text(path.read_text().replace("<d7>", "<x7>"))
