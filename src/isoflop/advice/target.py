@@ -291,7 +291,7 @@ def _facts(
 ) -> dict[str, dict[str, Any]]:
     sources = data.mix() if data else {}
     return {
-        "data": {name: to_plain(source, defaults=False) for name, source in sources.items()},
+        "data": {name: to_plain(replace(source, tokenizer=None), defaults=False) for name, source in sources.items()},
         "tokenizer": {"tokenizer": data and data.tokenizer, "vocab_size": vocab_size},
         "context": {"seq_len": model["seq_len"]},
         "architecture": {key: model[key] for key in ("architecture", *_PROPORTIONS)} | dict(extras),
