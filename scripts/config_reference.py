@@ -10,7 +10,7 @@ import itertools
 import re
 import types
 from pathlib import Path
-from typing import Annotated, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
@@ -26,7 +26,7 @@ PAGE = ROOT / "docs" / "config.md"
 
 NESTED = {Source: "source", HeldOutConfig: "held-out set", Rule: "rule", Beta2Rule: "beta2 rule", Size: "shape"}
 """The records that are values of keys. Each has a table of its own, under this name."""
-PLAIN = {bool: "boolean", int: "integer", float: "number", str: "string"}
+PLAIN = {bool: "boolean", int: "integer", float: "number", str: "string", Any: "any values"}
 ALIASES = {
     fields.Count: "count",
     fields.Share: "fraction",
