@@ -321,9 +321,16 @@ def test_compiled_attention_gets_no_mask_unless_a_window_needs_one(monkeypatch):
     assert masked == [(True, False), (False, True)]
 
 
-@given(st.sampled_from([1, 2, 3, 4, 8]), st.sampled_from([4, 16, 64]), st.floats(1e4, 1e11))
+@given(st.sampled_from([1, 2, 3, 4, 5, 7, 8]), st.sampled_from([4, 16, 64]), st.floats(1e4, 1e11))
 def test_grouped_heads_divide_and_the_nearest_shape_is_the_nearest(group, multiple, params):
     model = ModelConfig(heads_per_kv=group, width_multiple=multiple, min_width=multiple)
     shapes = [shape for shape in family(model, 257) if shape.params < 1e12]
     assert all(shape.heads % group == 0 and shape.width % (2 * shape.heads) == 0 for shape in shapes)
     assert nearest_shape(model, 257, params) == min(shapes, key=lambda shape: abs(np.log(shape.params / params)))
+
+
+@pytest.mark.parametrize("group", [2, 3, 4, 5, 6, 7, 8])
+def test_any_grouping_of_heads_leaves_sizes_close_enough_for_an_isoflop_curve(group):
+    model = compose(["scale=base", f"model.heads_per_kv={group}"]).model
+    sizes = [shape.params for shape in ladder(model, 8192) if 5e6 < shape.params < 1e9]
+    assert sizes[0] < 1e7 and max(np.divide(sizes[1:], sizes[:-1])) < 2.2

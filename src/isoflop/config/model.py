@@ -31,7 +31,7 @@ class ModelConfig:
     min_width: Count = 128
     """The smallest width (hidden size) in the family."""
     width_multiple: Count = 64
-    """Every width in the family is a multiple of this number."""
+    """Widths are multiples of this, or of a smaller number that suits groups of 3, 5 or 7 heads."""
     head_dim: Count = 64
     """The dimension of an attention head, which must be even."""
     min_heads: Count = 1

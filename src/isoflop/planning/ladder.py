@@ -38,9 +38,14 @@ def _heads(model: ModelConfig, width: int) -> int | None:
     return None if width % model.head_dim else width // model.head_dim
 
 
+def _head_multiple(model: ModelConfig) -> int:
+    """A head's size is even, for rotary positions. At a GPU's widths it is a multiple of 8, for the fast kernels."""
+    return 8 if model.width_multiple % 16 == 0 else 2
+
+
 def _grouped_heads(model: ModelConfig, width: int) -> int | None:
     """Choose whole groups of heads whose size is nearest to `head_dim`. An exact size would leave too few widths."""
-    group, multiple = model.heads_per_kv, 8 if model.width_multiple % 16 == 0 else 2
+    group, multiple = model.heads_per_kv, _head_multiple(model)
     fewest = group * math.ceil(model.min_heads / group)
     counts = range(fewest, max(fewest, 2 * width // model.head_dim) + 1, group)
     largest = max(model.head_dim, min(2 * model.head_dim, MAX_HEAD_DIM))
@@ -76,12 +81,16 @@ def _dimensions(model: ModelConfig, vocab_size: int, width: int, layers: int | N
 def _widths(model: ModelConfig) -> tuple[int, ...]:
     """Every usable width. The stride doubles as widths grow, which keeps large ones round."""
     stride, widths = model.width_multiple, []
+    odd = model.heads_per_kv // (model.heads_per_kv & -model.heads_per_kv)  # without its factors of two
+    if stride % odd:  # groups of 3, 5 or 7 heads would divide too few multiples of a power of two
+        least = odd * _head_multiple(model)
+        stride = least * max(1, stride // least)
     width = stride * math.ceil(model.min_width / stride)
     while 4 * width**2 * max(model.min_layers, width / model.aspect_ratio) < MAX_PARAMS:
         if _heads(model, width):
             widths.append(width)
         if width >= model.min_heads * model.head_dim:
-            stride = stride if model.like else math.lcm(stride, model.head_dim)
+            stride = stride if model.like or odd > 1 else math.lcm(stride, model.head_dim)
             stride *= 2 if width >= 32 * stride else 1
         width = stride * (width // stride + 1)
     return tuple(widths)
