@@ -2,7 +2,9 @@ import contextlib
 import io
 import os
 import socket
+import sys
 import time
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -74,6 +76,18 @@ def isolated():
 def small(tiny):
     """Three jobs of three runs, long enough to be interrupted, and with no throttle."""
     return [*tiny, "sweep.budgets=[1e9,2e9,6e9]", "launcher.workers=null"]
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    """Overrides for the model and the optimizer that the docs show, which are written in the working directory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    pages = (Path(__file__).parents[1] / "docs" / page for page in ("models.md", "planning.md"))
+    blocks = (page.read_text(encoding="utf-8").split("```python")[1].split("```")[0] for page in pages)
+    name = f"own_{uuid.uuid4().hex[:8]}"
+    Path(f"{name}.py").write_text("".join(blocks))
+    return [f"model.factory={name}:Lstm", f"recipe.optimizer={name}:nadam"]
 
 
 @pytest.fixture(scope="session")

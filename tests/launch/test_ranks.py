@@ -54,9 +54,14 @@ def test_stopped_under_one_count_of_ranks_and_resumed_under_the_other(
 
 
 @pytest.mark.usefixtures("isolated")
-def test_muon_on_two_ranks_ends_as_on_one(tmp_path, tiny, losses):
+@pytest.mark.parametrize(
+    "variant",
+    [["recipe.optimizer=muon"], ["model.architecture=mixtral", "model.experts=4", "model.top_k=2"], None],
+    ids=["Muon", "a model of transformers", "the user's own code"],
+)
+def test_two_ranks_end_as_one_does(variant, own_code, tmp_path, tiny, losses):
     for ranks in (1, 2):
-        own = [ONE_JOB, "sweep.budgets=[1e9]", "recipe.optimizer=muon", f"launcher.gpus_per_job={ranks}"]
+        own = [ONE_JOB, "sweep.budgets=[1e9]", *(variant or own_code), f"launcher.gpus_per_job={ranks}"]
         isoflop.run([*tiny, *own, f"dir={tmp_path / str(ranks)}"])
     assert [result.execution.devices for _, _, result in Study.open(tmp_path / "2").states()] == [2]
     assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-4)

@@ -68,6 +68,16 @@ def test_preempted_and_out_of_time_a_study_ends_as_it_does_locally(
     assert "Submitted" not in logs(folder, "run.log")  # the tasks came back by themselves
 
 
+def test_the_users_own_model_and_optimizer_end_as_they_do_locally(
+    own_code, submit, small, folder, tmp_path, losses, ended
+):
+    own = [ONE_JOB, "sweep.budgets=[1e9]", *own_code]
+    submit(*own)
+    isoflop.run([*small, *own, f"dir={tmp_path / 'local'}"])
+    ended(folder)
+    assert losses(folder) == losses(tmp_path / "local") and None not in losses(folder).values()
+
+
 @pytest.mark.parametrize("stays", ["", "sh -c '\\\"$@\\\"; exit' sh"], ids=["replaced", "dies first"])
 def test_a_wrapper_that_clears_the_signal_mask_keeps_the_checkpoint(stays, submit, folder, until, logs):
     """Slurm signals every process of the job. The worker is frozen for longer than Accelerate would wait for it."""

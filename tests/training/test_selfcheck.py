@@ -9,6 +9,7 @@ from isoflop.training.decoder import Decoder
 from isoflop.training.metrics import PhaseTimer
 from isoflop.training.selfcheck import FastPathError, checked_stepper
 from isoflop.training.step import StepPath, new_stepper
+from isoflop.training.wrapped import WrappedModel
 
 SIZE = ("sweep.sizes=[{width:16}]", "sweep.budgets=[2e9]")
 
@@ -19,7 +20,7 @@ def check(cpu, one_run, tmp_path, monkeypatch):
 
     def run(*overrides, compile_regions=None, replayed=None):
         run = one_run(*SIZE, *overrides)
-        monkeypatch.setattr(Decoder, "compile_regions", compile_regions)
+        monkeypatch.setattr(WrappedModel if run.shape.built else Decoder, "compile_regions", compile_regions)
         monkeypatch.setattr(step, "CudaGraphed", replayed)
         path = StepPath(2, compiled=bool(compile_regions), cuda_graph=bool(replayed))
         return run, checked_stepper(cpu, run, path, PhaseTimer(), tmp_path / "suspect.json")
@@ -33,13 +34,20 @@ def scaling(name, factor):
 
 @pytest.mark.parametrize(
     "variant",
-    [["model=qwen3"], ["recipe.precision=bf16"], ["model=moe", "recipe.precision=bf16"], ["recipe.optimizer=muon"]],
+    [
+        ["model=qwen3"],
+        ["recipe.precision=bf16"],
+        ["model=moe", "recipe.precision=bf16"],
+        ["recipe.optimizer=muon"],
+        ["model.architecture=olmo2"],
+        ["model.architecture=gemma3_text", "+model.config.sliding_window=16", "recipe.precision=bf16"],
+    ],
 )
 def test_a_sound_path_passes_and_then_trains_as_if_unchecked(check, cpu, random_batches, tmp_path, variant):
     torch._dynamo.reset()
-    compile_regions, state = Decoder.compile_regions, torch.get_rng_state()
+    real, state = {kind: kind.compile_regions for kind in (Decoder, WrappedModel)}, torch.get_rng_state()
     run, checked = check(
-        *variant, compile_regions=lambda self: compile_regions(self, "aot_eager"), replayed=lambda call: call
+        *variant, compile_regions=lambda self: real[type(self)](self, "aot_eager"), replayed=lambda call: call
     )
     assert not (tmp_path / "suspect.json").exists() and torch.equal(state, torch.get_rng_state())
     fresh, batches = new_stepper(cpu, run, checked.path), random_batches(run, 3)

@@ -58,8 +58,9 @@ class _Loss(nn.Module):
 class WrappedModel(LanguageModel):
     def __init__(self, shape: Shape, std: float, seed: int, bf16: bool) -> None:
         super().__init__(shape, bf16)
-        torch.manual_seed(seed)
-        self.module, self.loss, self._seed = build_module(shape, std).float().train(), _Loss(), seed
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            self.module, self.loss, self._seed = build_module(shape, std).float().train(), _Loss(), seed
         self._options: dict[str, bool] = {}
         self._unpadded = False
         if isinstance(module := self.module, PreTrainedModel):
