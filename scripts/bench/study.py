@@ -4,7 +4,8 @@
     python scripts/bench/study.py experiment=gpu_quick
 
 All train the same runs from tokens that are already prepared, with an empty compile cache, on as many devices as
-isoflop uses. isoflop's times also include its fit and its report. The baselines take their longest runs first.
+isoflop uses. isoflop's times also include its fit and its report. The baselines take their longest runs first. A size
+that is added because of earlier losses waits for those, in the baselines as in isoflop.
 """
 
 import argparse
@@ -40,21 +41,16 @@ def run_isoflop(overrides, folder):
 
 
 def run_baseline(way, compiled, study, config, workers):
-    runs = sorted(study.runs(), key=lambda run: -run.tokens)
-    trials = [
-        Trial(
-            way,
-            run,
-            config.train.device,
-            study.result(run).execution.micro_batch,
-            compiled,
-            study=str(study.path),
-            cache_dir=config.cache_dir,
-        )
-        for run in runs
-    ]
+    rounds = [sorted(each.runs, key=lambda run: -run.tokens) for each in study.rounds()]
+    runs = [run for each in rounds for run in each]
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(workers) as pool:
-        results, seconds = timed(lambda: list(pool.map(lambda trial: launch(trial, Path(cache)), trials)))
+
+        def train(run):
+            micro_batch = study.result(run).execution.micro_batch
+            where = {"study": str(study.path), "cache_dir": config.cache_dir}
+            return launch(Trial(way, run, config.train.device, micro_batch, compiled, **where), Path(cache))
+
+        results, seconds = timed(lambda: [result for each in rounds for result in pool.map(train, each)])
     gaps = [abs(result["loss"] / study.result(run).loss - 1) for run, result in zip(runs, results, strict=True)]
     return seconds, {"mean_loss_gap": sum(gaps) / len(gaps), "largest_loss_gap": max(gaps)}
 
@@ -83,7 +79,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         study, ours = run_isoflop(overrides, Path(scratch, "shared"))
-        report(f"isoflop: {len(study.runs())} runs", ours, {})
+        report(f"isoflop: {' + '.join(str(len(each.runs)) for each in study.rounds())} runs", ours, {})
         for way in arguments.ways:
             if way == "unshared":
                 # A cosine schedule takes the same number of steps, and can share none of them.
