@@ -11,10 +11,10 @@ from isoflop.data.overlap import WINDOW_BYTES, read_overlap
 from isoflop.laws.law import NATS, counting_text
 from isoflop.reporting.contents import Contents
 from isoflop.study.folder import Study
-from isoflop.study.provenance import Provenance, Section
+from isoflop.study.provenance import DataProvenance, Provenance, Section
 from isoflop.study.records import Execution
 from isoflop.study.table import with_lossless
-from isoflop.text import plural
+from isoflop.text import listing, plural
 
 Line = tuple[str, str]
 
@@ -25,14 +25,24 @@ def scope(contents: Contents) -> str:
         data, column = study.data, contents.fit.columns["loss"] if contents.fit else "loss"
         held_out = next((name for name in data.held_out if column == f"loss_{name}"), next(iter(data.held_out)))
         text = "held-out text" + ("" if held_out == data.name else f" of {held_out}")
+        corpus, tokenizer = _names(data)
         return (
-            f"Corpus: {data.name}. Tokenizer: {data.tokenizer}, with a vocabulary of {data.vocab_size:,}. "
+            f"Corpus: {corpus}. Tokenizer: {tokenizer}, with a vocabulary of {data.vocab_size:,}. "
             f"Loss: {contents.loss_unit}, on {text}."
         )
     assert contents.fit
     unit = f"taken to be in {NATS}" if contents.loss_unit == NATS else f"in {contents.loss_unit}"
     column = contents.fit.columns.get("loss") or f"ln({contents.fit.columns['perplexity']})"
     return f"The table does not name its corpus or tokenizer. Loss: its column {column}, {unit}."
+
+
+def _names(data: DataProvenance) -> tuple[str, str]:
+    """Name the corpus and the tokenizer. Files go by the last part of their paths, since a report gets passed on."""
+    config = data.config or {}
+    files = [Path(path).name for key in ("files", "tokens") for path in config.get(key) or ()]
+    given = Path(config.get("tokenizer", data.tokenizer) if data.tokenizer == "file" else data.tokenizer)
+    corpus = listing(files, 3) if files and data.name == "local" else data.name
+    return corpus, given.name if given.is_absolute() else str(given)
 
 
 def provenance(contents: Contents) -> Iterator[Line]:

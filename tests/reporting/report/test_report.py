@@ -107,6 +107,16 @@ def test_the_first_screen_says_what_was_measured(kit, reported):
     assert all(part in said for part in ("Corpus: synthetic", "Tokenizer: bytes", "nats per token", "text of web"))
 
 
+def test_the_first_screen_names_local_files_without_their_folders(kit, copied, undrawn, monkeypatch):
+    known = copied.provenance()
+    config = {"tokens": ["/home/private/fineweb"], "tokenizer": "/home/private/llama3"}
+    data = known.data._replace(name="local", tokenizer="file", config=config)
+    monkeypatch.setattr(type(copied), "provenance", lambda _: known._replace(data=data))
+    report(copied.path)
+    assert "Corpus: fineweb. Tokenizer: llama3," in kit.read(copied.path / "report.html").text("measured")
+    assert "/home/private" not in (copied.path / "report.html").read_text()
+
+
 def test_a_floor_above_the_answer_is_explained(kit, tmp_path, undrawn):
     def loss(params, tokens):
         return 1 + ((3e5 / params) ** 1.2 + (1e7 / tokens) ** 1.2) ** 0.2
