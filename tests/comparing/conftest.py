@@ -7,6 +7,7 @@ import pytest
 
 from isoflop.laws.form import Form
 from isoflop.study.folder import Study
+from isoflop.study.provenance import Provenance
 
 SMALL = Form(1.0, 61.0, 72.0, 0.5, 0.38)
 
@@ -53,7 +54,7 @@ def study(monkeypatch, tmp_path):
         path.mkdir()
         (path / "study.json").touch()
         frame.to_csv(path / "runs.csv")
-        provenance = SimpleNamespace(name=name, data=data)
+        provenance = Provenance(name, name, data, model={}, recipe={}, train=None)
         made[path] = SimpleNamespace(path=path, rows=lambda: frame.to_dict("records"), provenance=lambda: provenance)
         return path
 
