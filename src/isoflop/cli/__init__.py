@@ -1,5 +1,6 @@
 """The `isoflop` command. Each verb is a module here with one function, `command`, imported only when it is used."""
 
+import gc
 import importlib
 import io
 import sys
@@ -23,6 +24,7 @@ def _overview() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # a short command is mostly imports, whose objects are never garbage
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a user's names, under an ASCII locale
